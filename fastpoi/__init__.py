@@ -1,0 +1,30 @@
+"""Fast next point-of-interest recommendation.
+
+Names load at first use, so that the command line starts without torch and the ops load without pandas.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastpoi.ops.attention import relation_attention
+    from fastpoi.ops.bias import relation_bias
+    from fastpoi.ops.curves import Curve
+    from fastpoi.ops.trajectory import Trajectory
+
+__version__ = "0.1.0"
+__all__ = ["Curve", "Trajectory", "relation_attention", "relation_bias"]
+
+_HOMES = {
+    "Curve": "ops.curves",
+    "Trajectory": "ops.trajectory",
+    "relation_attention": "ops.attention",
+    "relation_bias": "ops.bias",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fastpoi' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"fastpoi.{_HOMES[name]}"), name)
+    return globals()[name]

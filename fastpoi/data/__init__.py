@@ -1,0 +1,1 @@
+"""Files to arrays, splits, batches and the synthetic city."""

@@ -1,0 +1,31 @@
+"""Check-ins as flat arrays."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Categories:
+    """The category list. Without categories all three are empty; without a hierarchy there are no parents."""
+
+    ids: list[str]  # [C] as the user's file spells them
+    names: list[str]  # [C]
+    parent: np.ndarray  # int32 [C] index into parent_names, -1 for none
+    parent_names: list[str]
+
+
+@dataclass(frozen=True)
+class Checkins:
+    """N check-ins sorted by user, then time. Users and POIs are numbered in the order of their ids."""
+
+    user_offsets: np.ndarray  # int64 [U + 1]; user u owns rows user_offsets[u]:user_offsets[u + 1]
+    poi: np.ndarray  # int32 [N]
+    time: np.ndarray  # int64 [N] Unix seconds
+    utc_offset_minutes: np.ndarray  # int16 [N]; local time is time + 60 * this
+    coords: np.ndarray  # float64 [N, 2] latitude and longitude, as each row gave them
+    category: np.ndarray  # int32 [N] index into categories, -1 for none
+    user_ids: pa.Array  # [U] text
+    poi_ids: pa.Array  # [P] text
+    categories: Categories

@@ -1,0 +1,5 @@
+"""The error that stands for a user's mistake."""
+
+
+class InputError(ValueError):
+    """A file, setting or run folder cannot be used. The command line prints the message and no traceback."""

@@ -1,0 +1,1 @@
+"""Adapters for other recommender libraries. Each needs its optional extra."""

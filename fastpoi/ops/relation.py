@@ -1,0 +1,107 @@
+"""What attention and the dense bias share: the two trajectories and three curves, checked and flattened."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastpoi.ops.curves import HOURS, Curve, check_curve, check_values
+from fastpoi.ops.trajectory import Trajectory
+
+
+class Relation(NamedTuple):
+    """The arguments that every back end takes, in the order of the custom ops. See Trajectory for the layouts."""
+
+    query_planes: Tensor
+    query_spans: Tensor
+    key_planes: Tensor
+    key_spans: Tensor
+    time: Tensor | None  # contiguous [H, K], float32 for a kernel
+    distance: Tensor | None
+    daily: Tensor | None
+    time_unit: float
+    distance_unit: float
+    query_length: int  # bounds on the slots of one sequence
+    key_length: int
+    packed: bool
+
+    @property
+    def curves(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        return self.time, self.distance, self.daily
+
+
+# Relation in a custom op's schema.
+SCHEMA = (
+    "Tensor query_planes, Tensor query_spans, Tensor key_planes, Tensor key_spans, Tensor? time, Tensor? distance, "
+    "Tensor? daily, float time_unit, float distance_unit, SymInt query_length, SymInt key_length, bool packed"
+)
+TENSORS = 7  # Relation's leading fields that are tensors
+
+
+def make_relation(
+    trajectory: Trajectory,
+    query_trajectory: Trajectory | None,
+    time: Curve | None,
+    distance: Curve | None,
+    daily: Tensor | None,
+    heads: int | None,
+    dtype: torch.dtype,
+) -> Relation:
+    """Check the arguments, and give each curve `heads` rows (by default, the most that any has) of `dtype`."""
+    keys, queries = trajectory, trajectory if query_trajectory is None else query_trajectory
+    for name, given in (("trajectory", keys), ("query_trajectory", queries)):
+        if not isinstance(given, Trajectory):
+            raise TypeError(f"{name} is a {type(given).__name__}; pass Trajectory(times, coords)")
+        if given.planes.dtype != torch.float32:
+            raise TypeError(f"{name} was cast to {given.planes.dtype}, which loses its times; keep it out of casts")
+        if distance is not None and not given.has_coords:
+            raise ValueError(f"distance is given, but {name} has no coords; pass coords or drop the curve")
+    if queries.is_packed != keys.is_packed or queries.spans.shape[0] != keys.spans.shape[0]:
+        raise ValueError(f"query_trajectory is {queries} and trajectory is {keys}; give them one layout and batch")
+    if queries.device != keys.device:
+        raise ValueError(f"query_trajectory is on {queries.device} and trajectory on {keys.device}; use one device")
+
+    if time is not None:
+        check_curve("time", time, keys.device)
+    if distance is not None:
+        check_curve("distance", distance, keys.device)
+    if daily is not None:
+        check_values("daily", daily, range(HOURS, HOURS + 1), keys.device)
+    named = {
+        "time": None if time is None else time.values,
+        "distance": None if distance is None else distance.values,
+        "daily": daily,
+    }
+    if heads is None:
+        heads = max([1] + [values.shape[0] for values in named.values() if values is not None])
+    for name, values in named.items():
+        if values is not None:
+            if values.shape[0] != 1 and values.shape[0] != heads:
+                raise ValueError(f"{name} has {values.shape[0]} rows for {heads} heads; pass 1 row or {heads}")
+            named[name] = (values if values.shape[0] == heads else values.expand(heads, -1)).to(dtype).contiguous()
+    return Relation(
+        queries.planes,
+        queries.spans,
+        keys.planes,
+        keys.spans,
+        named["time"],
+        named["distance"],
+        named["daily"],
+        1.0 if time is None else float(time.unit),
+        1.0 if distance is None else float(distance.unit),
+        queries.max_length,
+        keys.max_length,
+        keys.is_packed,
+    )
+
+
+def empty_curve_gradients(relation: Relation) -> list[Tensor]:
+    """A buffer for each curve's gradient. A custom op cannot return None, so an absent curve's has no elements."""
+    planes = relation.key_planes
+    return [planes.new_empty(0) if values is None else torch.empty_like(values) for values in relation.curves]
+
+
+def relation_gradients(relation: Relation, curves: list[Tensor]) -> tuple[Tensor | None, ...]:
+    """The gradient of each field of `relation`, given those of its curves."""
+    given = [None if values is None else grad for values, grad in zip(relation.curves, curves, strict=True)]
+    return (None,) * 4 + tuple(given) + (None,) * 5
