@@ -1,0 +1,184 @@
+"""Compile the Triton kernels for NVIDIA chips without a GPU, and report what the compiler made of them.
+
+    python bench/gpu_compile.py                  # the table in the docs
+    python bench/gpu_compile.py --arch 80 --size 128
+
+The real launchers choose every argument and setting; only the launch itself is replaced. Nothing here is a timing.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fastpoi import Curve, Trajectory, relation_attention, relation_bias
+from fastpoi.kernels import launch
+from fastpoi.kernels.plan import Tiling
+
+SHARED_LIMITS = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # bytes a block
+BIASES = {"none": (0, 0, 0), "2 knots": (2, 2, 0), "16 knots": (16, 16, 0), "16 knots, daily": (16, 16, 24)}
+
+
+class Call(NamedTuple):
+    """A forward and backward pass of attention, or of the dense bias if `size` is 0."""
+
+    dtype: str = "bfloat16"
+    size: int = 64
+    knots: tuple[int, int, int] = (16, 16, 0)  # time, distance, daily
+    far: bool = False
+    causal: bool = True
+    dropout: bool = False
+    tf32: bool = False
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    arguments: tuple[Any, ...]
+    tiling: Tiling
+
+    @property
+    def name(self) -> str:
+        return self.kernel.__name__.removesuffix("_kernel").replace("_", " ")
+
+
+class _Driver:
+    """As much of a CUDA driver as Triton asks for before it loads a binary."""
+
+    def __init__(self, arch: int) -> None:
+        self.arch = arch
+
+    def get_current_device(self) -> int:
+        return self.arch  # Triton keeps a target and a cache for each device
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.arch, 32)
+
+
+def record(call: Call, batch: int = 2, heads: int = 2, n: int = 100, packed: bool = False) -> list[Launch]:
+    """The launches that `call` makes, on slices of one fused projection."""
+    dtype = getattr(torch, call.dtype)
+    shape = (batch * n,) if packed else (batch, n)
+    times, coords = torch.zeros(shape, dtype=torch.int64), torch.zeros(*shape, 2)
+    trajectory = (
+        Trajectory.packed(times, coords, torch.arange(batch + 1) * n, n) if packed else Trajectory(times, coords)
+    )
+    time, distance, daily = (torch.zeros(heads, k, dtype=dtype, requires_grad=True) if k else None for k in call.knots)
+    curves = (
+        None if time is None else Curve(time, 900.0),
+        None if distance is None else Curve(distance, 5000.0 if call.far else 0.05),
+        daily,
+    )
+    launches = []
+
+    def note(kernel: Any, programs: int, arguments: tuple[Any, ...], tiling: Tiling, device: torch.device) -> None:
+        launches.append(Launch(kernel, arguments, tiling))
+
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if call.tf32 else "ieee"
+    try:
+        with mock.patch.object(launch, "run", note):
+            if call.size:
+                fused = torch.empty(*shape, 3, heads, call.size, dtype=dtype, requires_grad=True)
+                q, k, v = (x if packed else x.transpose(1, 2) for x in fused.unbind(-3))
+                settings = {"causal": call.causal, "dropout_p": 0.1 * call.dropout, "backend": "triton"}
+                out = relation_attention(q, k, v, trajectory, *curves, **settings)
+            else:
+                out = relation_bias(trajectory, *curves, backend="triton")
+            out.backward(torch.empty_like(out))
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+    return launches
+
+
+def build(recorded: Launch, arch: int) -> Any:
+    """The binary that the launch would load, through Triton's own specialisation and cache."""
+    if triton.knobs.runtime.interpret:
+        raise RuntimeError("TRITON_INTERPRET is set, so nothing can be compiled; unset it")
+    with mock.patch.object(triton.runtime.driver, "_active", _Driver(arch)):
+        return recorded.kernel.run(*recorded.arguments, grid=(1,), warmup=True, **recorded.tiling.options)
+
+
+def dump(binary: Any, *flags: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, *flags, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _loops(code: list[tuple[int, str, str]]) -> Iterator[range]:
+    """The addresses that each backward branch spans."""
+    for address, opcode, operands in code:
+        target = re.search(r"0x([0-9a-f]+)$", operands) if opcode.startswith("BRA") else None
+        if target and int(target[1], 16) < address:
+            yield range(int(target[1], 16), address + 1)
+
+
+def inspect(recorded: Launch, arch: int) -> dict[str, Any]:
+    """Resources, and the instructions of the first loop over tiles, which in attention is the unmasked one."""
+    binary = build(recorded, arch)
+    text = dump(binary, "-res-usage", "-sass")
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", text))
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)\s*([^;]*?)\s*;", text)
+    code = [(int(address, 16), opcode, operands) for address, opcode, operands in lines]
+    loops = sorted(_loops(code), key=lambda loop: (loop.start, -len(loop)))
+    nested = [loop for loop in loops[1:] if loop.start in loops[0]]
+    body = Counter(op for address, op, _ in code if address in loops[0] and not any(address in x for x in nested))
+    pairs = recorded.tiling.own * recorded.tiling.step / (32 * recorded.tiling.warps)  # of one thread in one tile
+    return {
+        "kernel": recorded.name,
+        "tile": f"{recorded.tiling.own} x {recorded.tiling.step}",
+        "registers": int(usage["REG"]),
+        "spilled": int(usage["STACK"]),
+        "shared": binary.metadata.shared,
+        "per_pair": body.total() / pairs,
+        "per_segment": max((sum(address in loop for address, _, _ in code) for loop in nested), default=0) / pairs,
+        "tensor_core": sum(count for op, count in body.items() if "MMA" in op),
+        "wide_loads": sum(count for op, count in body.items() if op.startswith("LDG") and ".128" in op),
+        "atomics": sum(op.startswith(("ATOM", "RED.", "REDG")) for _, op, _ in code),
+        "opcodes": dict(body),
+    }
+
+
+def print_table(arch: int, dtype: str, size: int) -> None:
+    print(f"Triton {triton.__version__}, sm_{arch}, {dtype}, d = {size}, causal\n")
+    print(
+        "| Kernel | Bias | Tile | Registers | Spilled bytes | Shared KB | MMA | 16-byte loads | Per pair | Per segment |"
+    )
+    print("| --- | --- | --- |" + " ---: |" * 7)
+    calls = {name: Call(dtype, size, knots) for name, knots in BIASES.items()}
+    calls["16 knots, dropout"] = Call(dtype, size, dropout=True)
+    rows = [[(name, inspect(recorded, arch)) for recorded in record(call)] for name, call in calls.items()]
+    for kernel in zip(*rows, strict=True):
+        for name, row in kernel:
+            segment = f"{row['per_segment']:.1f}" if row["per_segment"] else ""
+            print(
+                f"| {row['kernel']} | {name} | {row['tile']} | {row['registers']} | {row['spilled']} "
+                f"| {row['shared'] / 1024:.0f} | {row['tensor_core']} | {row['wide_loads']} | {row['per_pair']:.1f} "
+                f"| {segment} |"
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--arch", type=int, choices=sorted(SHARED_LIMITS), default=90)
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--size", type=int, default=64, help="head size")
+    options = parser.parse_args()
+    print_table(options.arch, options.dtype, options.size)
+
+
+if __name__ == "__main__":
+    main()

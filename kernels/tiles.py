@@ -1,0 +1,172 @@
+"""Which slots a program owns, which tiles it visits, and how their rows are read and written."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+REAL_PLANE = tl.constexpr(5)
+SPAN_FIELDS = tl.constexpr(5)
+_TAG = 1 << 62
+_UNTAG = tl.constexpr(_TAG - 1)
+
+
+def conceal(number: int) -> int:
+    """Hide a stride or size from Triton, which compiles anew when an integer is 1, a multiple of 16 or past 32 bits.
+
+    `do_not_specialize` does not reach into tuples. The result is always a 64-bit multiple of 16.
+    """
+    return _TAG | number << 4
+
+
+@triton.jit
+def reveal(number: tl.tensor) -> tl.tensor:
+    return (number & _UNTAG) >> 4
+
+
+class Side(NamedTuple):
+    """The queries or the keys of one sequence."""
+
+    planes: Any  # pointer to the sequence's first slot in the first plane
+    total: Any  # slots in a plane
+    start: Any  # of the sequence in a plane
+    origin: Any  # what the outermost stride of q, k or v multiplies
+    length: Any
+    first: Any  # the real slots lie in [first, stop)
+    stop: Any
+    holes: Any  # whether padding lies there too
+
+
+@triton.jit
+def locate(layout: tl.tuple, REVERSED: tl.constexpr) -> tuple:
+    """This program's (sequence, head, block, packed). Neighbours share a head, and so its rows in the cache."""
+    heads, blocks = reveal(layout[0]).to(tl.int32), reveal(layout[1]).to(tl.int32)
+    program = tl.program_id(0)
+    block = program % blocks
+    if REVERSED:
+        block = blocks - 1 - block
+    return program // blocks // heads, program // blocks % heads, block, reveal(layout[2]) != 0
+
+
+@triton.jit
+def open_side(trajectory: tl.tuple, sequence: tl.tensor, packed: tl.tensor) -> tuple:
+    """Read a sequence's span. It is clamped, because on CUDA nobody waits for the check of the offsets."""
+    span = trajectory[1] + sequence.to(tl.int64) * SPAN_FIELDS
+    total = reveal(trajectory[2])
+    start = tl.minimum(tl.maximum(tl.load(span), 0), total)
+    length = tl.minimum(tl.maximum(tl.load(span + 1), 0), tl.minimum(total - start, reveal(trajectory[3])))
+    stop = tl.minimum(tl.maximum(tl.load(span + 3), 0), length).to(tl.int32)
+    first = tl.minimum(tl.maximum(tl.load(span + 2), 0), stop).to(tl.int32)
+    origin = tl.where(packed, start, sequence)
+    holes = tl.load(span + 4) != stop - first
+    return Side(trajectory[0] + start, total, start, origin, length.to(tl.int32), first, stop, holes)
+
+
+@triton.jit
+def is_real(side: tl.tuple, slots: tl.tensor) -> tl.tensor:
+    return tl.load(side.planes + REAL_PLANE * side.total + slots, mask=slots < side.stop, other=0.0) > 0
+
+
+@triton.jit
+def own_slots(side: tl.tuple, block: tl.tensor, P: tl.constexpr) -> tuple:
+    """(lowest slot, slots, which are real, where each is stored, which are stored) of a program's block.
+
+    Blocks count from the first real slot, so left padding shifts no tile off the diagonal. Slots past the end
+    wrap round to that padding, whose zeros someone has to write.
+    """
+    index = block * P.own + tl.arange(0, P.own)
+    slots = side.first + index
+    homes = tl.where(slots < side.length, slots, slots - side.length)
+    return side.first + block * P.own, slots, is_real(side, slots), homes, index < side.length
+
+
+@triton.jit
+def _schedule(
+    side: tl.tuple, start: tl.tensor, stop: tl.tensor, low: tl.tensor, high: tl.tensor, P: tl.constexpr
+) -> tuple:
+    """Tile [start, stop), of which [low, high) needs no mask: (start, edge tiles before, inner tiles, all tiles)."""
+    tiles = (tl.maximum(stop - start, 0) + P.step - 1) // P.step
+    before = (tl.maximum(low - start, 0) + P.step - 1) // P.step
+    inner = tl.maximum(tl.maximum(tl.minimum(high, stop) - start, 0) // P.step - before, 0)
+    return start, before, tl.where(side.holes, 0, inner), tiles
+
+
+@triton.jit
+def key_schedule(queries: tl.tuple, keys: tl.tuple, lowest: tl.tensor, P: tl.constexpr) -> tuple:
+    """The tiles of keys that the block of queries from slot `lowest` can see."""
+    stop, high = keys.stop, keys.stop
+    if P.causal:
+        lead = keys.length - queries.length
+        stop = tl.minimum(stop, tl.minimum(lowest + P.own, queries.stop) + lead)
+        high = lowest + lead + 1
+    return _schedule(keys, keys.first, tl.where(lowest < queries.stop, stop, 0), keys.first, high, P)
+
+
+@triton.jit
+def query_schedule(queries: tl.tuple, keys: tl.tuple, lowest: tl.tensor, P: tl.constexpr) -> tuple:
+    """The tiles of queries that can see the block of keys from slot `lowest`."""
+    start, low = queries.first, queries.first
+    if P.causal:
+        lead = keys.length - queries.length
+        start = tl.maximum(start, lowest - lead)
+        low = lowest + P.own - 1 - lead
+    return _schedule(queries, start, tl.where(lowest < keys.stop, queries.stop, 0), low, queries.stop, P)
+
+
+@triton.jit
+def count_tiles(schedule: tl.tuple, EDGE: tl.constexpr) -> tl.tensor:
+    return schedule[3] - schedule[2] if EDGE else schedule[2]
+
+
+@triton.jit
+def visit(side: tl.tuple, schedule: tl.tuple, tile: tl.tensor, EDGE: tl.constexpr, P: tl.constexpr) -> tuple:
+    """(slots, which are real) of the `tile`-th edge or inner tile. An inner tile's mask is a constant, and folds."""
+    start, before, inner, _ = schedule
+    if EDGE:
+        slots = start + tl.where(tile < before, tile, tile + inner) * P.step + tl.arange(0, P.step)
+        real = is_real(side, slots)
+    else:
+        slots = start + (before + tile) * P.step + tl.arange(0, P.step)
+        real = tl.full([P.step], True, tl.int1)
+    return slots, real
+
+
+@triton.jit
+def open_rows(tensor: tl.tensor, strides: tl.tuple, side: tl.tuple, head: tl.tensor, P: tl.constexpr) -> tuple:
+    """(pointer, row stride) of one sequence and head. Strides come in vectors, which proves their alignment."""
+    base = tensor + (side.origin * reveal(strides[0]) + head * reveal(strides[1])) * P.vector
+    base = tl.multiple_of(base, P.vector * tensor.dtype.element_ty.primitive_bitwidth // 8)
+    return base, reveal(strides[2]) * P.vector
+
+
+@triton.jit
+def _address(rows: tl.tuple, slots: tl.tensor, wanted: tl.tensor, P: tl.constexpr) -> tuple:
+    channels = tl.arange(0, P.width)[None, :]
+    mask = wanted[:, None]
+    if P.size < P.width:
+        mask = mask & (channels < P.size)
+    return rows[0] + slots[:, None] * rows[1] + channels, mask
+
+
+@triton.jit
+def load_rows(rows: tl.tuple, slots: tl.tensor, real: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """[slots, width]. Padding is never read, so a NaN there goes nowhere."""
+    pointers, mask = _address(rows, slots, real, P)
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
+def store_rows(rows: tl.tuple, slots: tl.tensor, stored: tl.tensor, values: tl.tensor, P: tl.constexpr) -> None:
+    pointers, mask = _address(rows, slots, stored, P)
+    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """total + a b in float32, with `a` rounded to the dtype of `b`. `total` may be None."""
+    a = a.to(b.dtype)
+    if INTERPRETED:
+        # The interpreter multiplies bfloat16's bit patterns as integers, with no error.
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision=P.precision)
