@@ -1,0 +1,161 @@
+"""The category list, and its parents from a column, Foursquare's tree or a two-column table."""
+
+import json
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastpoi.data.cells import Labels, as_labels, look_up
+from fastpoi.data.checkins import Categories
+from fastpoi.data.columns import CATEGORY_ROLES, assign_roles, listed
+from fastpoi.data.delimited import open_text
+from fastpoi.data.options import ReadOptions
+from fastpoi.data.pois import commonest
+from fastpoi.data.sources import Source, existing_file, open_table
+from fastpoi.data.text import quoted
+from fastpoi.errors import InputError
+
+MAX_CATEGORIES = 100_000
+MAX_DEPTH = 20
+MAX_TREE_CHARACTERS = 20_000_000
+_TOO_DEEP = f"categories are nested more than {MAX_DEPTH} deep, which is the limit"
+_TOO_MANY = f"more than {MAX_CATEGORIES:,} categories, which is the limit"
+
+
+def _folded(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+@dataclass(frozen=True)
+class Hierarchy:
+    by_id: dict[str, tuple[str, str]]  # to the name and the top-level ancestor
+    by_name: dict[str, set[str]]  # folded, to the top-level ancestors of all categories of that name
+
+    def add(self, identifier: str, name: str, top: str) -> None:
+        self.by_id[identifier] = name, top
+        self.by_name.setdefault(_folded(name), set()).add(top)
+        if len(self.by_id) > MAX_CATEGORIES:
+            raise InputError(_TOO_MANY)
+
+    def find(self, identifier: str, name: str) -> tuple[str, str | None]:
+        """A category's name and parent. A name under several parents gives none."""
+        if identifier in self.by_id:
+            known_name, top = self.by_id[identifier]
+            return (known_name if name == identifier else name), top
+        tops = self.by_name.get(_folded(name), set())
+        return name, (next(iter(tops)) if len(tops) == 1 else None)
+
+
+def read_hierarchy(source: Source, options: ReadOptions) -> Hierarchy:
+    if isinstance(source, str | PathLike) and ".json" in map(str.lower, Path(source).suffixes[-2:]):
+        return _read_tree(existing_file(source))
+    return _read_pairs(source, options)
+
+
+def _read_tree(path: Path) -> Hierarchy:
+    with open_text(path, None) as file:
+        text = file.read(MAX_TREE_CHARACTERS + 1)
+    if len(text) > MAX_TREE_CHARACTERS:
+        raise InputError(f"longer than {MAX_TREE_CHARACTERS:,} characters, which is the limit for a category tree")
+    try:
+        tree = json.loads(text)
+    except RecursionError:
+        raise InputError(_TOO_DEEP) from None
+    except ValueError as error:
+        raise InputError(f"not valid JSON: {error}") from None
+    for wrapper in ("response", "categories"):  # as Foursquare's API returns it
+        tree = tree.get(wrapper, tree) if isinstance(tree, dict) else tree
+    hierarchy = Hierarchy({}, {})
+
+    def walk(nodes: Any, top: str | None, depth: int) -> None:
+        if not isinstance(nodes, list) or not all(
+            isinstance(n, dict) and isinstance(n.get("name"), str) for n in nodes
+        ):
+            raise InputError('not a category tree: expected a list of {"id": ..., "name": ..., "categories": [...]}')
+        if nodes and depth > MAX_DEPTH:
+            raise InputError(_TOO_DEEP)
+        for node in nodes:
+            name = node["name"].encode(errors="replace").decode().strip()
+            hierarchy.add(str(node.get("id", f"{top}/{name}")), name, top or name)
+            walk(node.get("categories") or [], top or name, depth + 1)
+
+    walk(tree, None, 1)
+    return hierarchy
+
+
+def _read_pairs(source: Source, options: ReadOptions) -> Hierarchy:
+    table = open_table(source, ReadOptions(encoding=options.encoding), ())
+    roles = assign_roles(table.names, table.sample, CATEGORY_ROLES, ReadOptions())
+    child, parent = roles.get("category_id", roles.get("category")), roles.get("parent_category")
+    filled = [i for i, name in enumerate(table.names) if name and any(table.sample(i))]
+    if len(filled) == 2 and (child is None or parent is None):
+        child = next(i for i in filled if i != parent) if child is None else child
+        parent = next(i for i in filled if i != child)
+    if child is None or parent is None:
+        raise InputError(f"expected two columns, category and parent_category, but found: {listed(table.names)}")
+    parents: dict[str, str] = {}
+    rows = 0
+    for batch in table.batches((child, parent)):
+        rows += len(batch.lines) + len(batch.ragged)
+        if rows > MAX_CATEGORIES:
+            raise InputError(_TOO_MANY)
+        for line, fields, text in batch.ragged:
+            if parents or not len(batch.lines) or line > batch.lines[0]:  # above the first row, it is a title
+                raise InputError(f"line {line:,} has {fields} fields, not {len(table.names)}: {quoted(text)}")
+        for name, above in zip(*(_texts(as_labels(batch.cells[i])) for i in (child, parent)), strict=True):
+            if name and parents.setdefault(name, above or name) != (above or name):
+                raise InputError(f"{quoted(name)} has two parents, {quoted(parents[name])} and {quoted(above)}")
+    hierarchy = Hierarchy({}, {})
+    for name in parents:
+        top = name
+        for _ in range(MAX_DEPTH - 1):
+            top = parents.get(top, top)
+        if parents.get(top, top) != top:
+            raise InputError(f"the parents of {quoted(name)} go round in a circle, or {_TOO_DEEP}")
+        hierarchy.add(name, name, top)
+    return hierarchy
+
+
+def _texts(labels: Labels) -> list[str]:
+    return look_up(np.array(labels.values.to_pylist(), object), labels.codes, "").tolist()  # type: ignore[arg-type]
+
+
+def category_key(labels: Mapping[str, Labels]) -> Labels | None:
+    """The column that tells categories apart: the id, else the name, else the parent as the only level."""
+    return next((labels[role] for role in CATEGORY_ROLES if role in labels), None)
+
+
+def build_categories(labels: Mapping[str, Labels], hierarchy: Hierarchy | None) -> Categories:
+    """`labels` are merged columns by role. A category with several names or parents gets the commonest."""
+    key = category_key(labels)
+    if key is None:
+        if hierarchy is not None:
+            raise InputError("no category column for --categories to apply to; name it with --set category_column=NAME")
+        return Categories([], [], np.empty(0, np.int32), [])
+    if len(key.values) > MAX_CATEGORIES:
+        raise InputError(f"{_TOO_MANY}; name another column with --set category_column=NAME, or none")
+    ids: list[str] = key.values.to_pylist()
+
+    def usual(role: str) -> list[str]:
+        column = labels.get(role)
+        if column is None or column is key:
+            return [""] * len(ids)
+        # Rows with no category make up one more group.
+        return _texts(Labels(commonest(key.codes % (len(ids) + 1), column.codes, len(ids) + 1)[:-1], column.values))
+
+    names = [name or identifier for name, identifier in zip(usual("category"), ids, strict=True)]
+    parents = usual("parent_category")
+    if hierarchy is not None and ids:
+        found = [hierarchy.find(identifier, name) for identifier, name in zip(ids, names, strict=True)]
+        if not any(top for _, top in found):
+            raise InputError(f"none of its categories, such as {quoted(ids[0])}, is in the --categories file")
+        names = [name for name, _ in found]
+        parents = [top or parent for (_, top), parent in zip(found, parents, strict=True)]
+    parent_names = sorted(set(parents) - {""})
+    index = {name: i for i, name in enumerate(parent_names)}
+    return Categories(ids, names, np.array([index.get(name, -1) for name in parents], np.int32), parent_names)

@@ -1,0 +1,197 @@
+"""Which column is which: by the usual names, or by the publishers' layouts where there is no header."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from fastpoi.data.options import ReadOptions
+from fastpoi.data.stamps import TIME_OF_DAY
+from fastpoi.data.text import quoted, terminal_text
+from fastpoi.data.zones import cell_zone
+from fastpoi.errors import InputError
+
+_PLACE = "(poi|venue|location|loc|place|item|business|spot|geo)"
+_CATEGORY = "(category|categories|cat)"
+_TIME = "(time|timestamp|datetime)"
+_PARENT = "(parent|top|toplevel|main|root|super)"
+
+# For each role, patterns of a simplified name. An earlier pattern beats a later one; two matches of one are a tie.
+_NAMES = {
+    "user": ("(user|entity|customer|person|visitor|member)id|uid|user", "username|customer|person|visitor|deviceid"),
+    "poi": (f"{_PLACE}id|pid|poi|venue", "location|place|item|business|spot", f"{_PLACE}name"),
+    "time": (
+        f"(checkin)?(utc{_TIME}|{_TIME}utc)|utc",
+        f"(checkin|visit|event|unix|epoch)?{_TIME}(s|ms|seconds)?|(checkedin|visited)at|ts|epoch|unix|timeofday",
+        f"local{_TIME}|{_TIME}local",
+        "createdat|when",
+    ),
+    "date": ("(checkin|visit|utc|local)?date(utc|local)?",),
+    "latitude": (f"({_PLACE}|gps)?(latitude|lat)(deg|degrees)?",),
+    "longitude": (f"({_PLACE}|gps)?(longitude|lon|lng|long)(deg|degrees)?",),
+    "offset": ("(utc|timezone|tz|time)offset(in)?(min|mins|minutes|hours|h|seconds|s)?", "timezone|tz", "zone|offset"),
+    "category_id": (f"{_PLACE}?(sub)?{_CATEGORY}id",),
+    "category": (f"{_PLACE}?sub{_CATEGORY}(name)?", f"{_PLACE}?{_CATEGORY}(name)?"),
+    "parent_category": (
+        f"{_PLACE}?({_PARENT}{_CATEGORY}|{_CATEGORY}(parent|group))(name)?",
+        f"parent({_CATEGORY}?id)?",
+    ),
+}
+_PATTERNS = {role: [re.compile(pattern) for pattern in patterns] for role, patterns in _NAMES.items()}
+CHECKIN_ROLES = tuple(_NAMES)
+CATEGORY_ROLES = ("category_id", "category", "parent_category")
+POI_ROLES = ("poi", "latitude", "longitude", *CATEGORY_ROLES)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The columns of a file with no header."""
+
+    title: str
+    names: tuple[str, ...]
+    encoding: str | None = None
+
+
+CHECKIN_LAYOUTS = (
+    Layout(
+        "Foursquare NYC and Tokyo",
+        ("user", "poi", "category_id", "category", "latitude", "longitude", "utc_offset", "utc_time"),
+        "latin-1",
+    ),
+    Layout("SNAP", ("user", "time", "latitude", "longitude", "poi")),
+    Layout("Foursquare global", ("user", "poi", "utc_time", "utc_offset")),
+    Layout("user, POI, time", ("user", "poi", "time")),
+)
+POI_LAYOUTS = (
+    Layout("Foursquare global POIs", ("poi", "latitude", "longitude", "category", "country")),
+    Layout("POI, place, category", ("poi", "latitude", "longitude", "category")),
+    Layout("POI, place", ("poi", "latitude", "longitude")),
+)
+_DEGREES = re.compile(r"[+-]?\d{1,3}([.,]\d+)?")
+_STAMP = re.compile(r".*\d:\d\d.*|\d+[-/.]\d+[-/.]\d+|\d{9,}(\.\d+)?")
+
+
+def fits(layout: Layout, row: Sequence[str]) -> bool:
+    """Whether a row has a time, degrees and an offset where the layout has them."""
+    return len(row) == len(layout.names) and all(
+        (not name.endswith("time") or _STAMP.fullmatch(cell))
+        and (not name.endswith("itude") or _DEGREES.fullmatch(cell))
+        and (not name.endswith("offset") or cell_zone(cell))
+        for name, cell in zip(layout.names, row, strict=True)
+    )
+
+
+def simplified(name: str) -> str:
+    """A name without its case, spaces and marks, or RecBole's `:token`."""
+    name = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r":(token|float)(_seq)?\s*$|[\W_]", "", name)
+
+
+def _setting(options: ReadOptions, role: str) -> str | None:
+    return getattr(options, f"{role}_column")
+
+
+def _candidates(names: Sequence[str], role: str) -> list[int]:
+    """The columns that match the role's best pattern; `names` are simplified."""
+    for pattern in _PATTERNS[role]:
+        if found := [i for i, name in enumerate(names) if pattern.fullmatch(name)]:
+            return found
+    return []
+
+
+def known_names(row: Sequence[str], options: ReadOptions) -> int:
+    """How many roles the cells of a row name: the more, the more likely it is the header."""
+    names = [simplified(cell) for cell in row]
+    chosen = {role: _setting(options, role) for role in CHECKIN_ROLES}
+    return ("id" in names) + sum(
+        bool(_candidates(names, role) or (name and not name.isdigit() and simplified(name) in names))
+        for role, name in chosen.items()
+    )
+
+
+def listed(names: Sequence[str], limit: int = 20) -> str:
+    shown = [terminal_text(name[:40]) for name in names if name]
+    return ", ".join(shown[:limit]) + (", ..." if len(shown) > limit else "")
+
+
+def _named_column(names: Sequence[str], simple: Sequence[str], wanted: str) -> list[int]:
+    found = [i for i, name in enumerate(names) if name == wanted]
+    found = found or [i for i, name in enumerate(simple) if name and name == simplified(wanted)]
+    return found or ([int(wanted) - 1] if wanted.isdecimal() and 0 < int(wanted) <= len(names) else [])
+
+
+def assign_roles(
+    names: Sequence[str],
+    sample: Callable[[int], list[str]],
+    roles: Collection[str],
+    options: ReadOptions,
+    strict: Collection[str] = (),
+) -> dict[str, int]:
+    """Role to column. `sample` gives a column's first cells. A setting for a `strict` role must name a column."""
+    simple = [simplified(name) for name in names]
+    found: dict[str, list[int]] = {}
+    for role in roles:
+        wanted = _setting(options, role)
+        if wanted is None:
+            continue
+        if columns := _named_column(names, simple, wanted):
+            found[role] = columns
+        elif wanted.lower() in ("", "none"):
+            found[role] = []
+        elif role in strict:
+            raise InputError(f"{role}_column is {quoted(wanted)}, but the columns are: {listed(names)}")
+    chosen = set(found)
+    taken = {i for columns in found.values() for i in columns}
+    free = ["" if i in taken else name for i, name in enumerate(simple)]
+    found |= {role: _candidates(free, role) for role in roles if role not in chosen}
+
+    def some_cell(role: str, test: Callable[[str], object]) -> bool:
+        return any(test(cell) for i in found[role] for cell in sample(i))
+
+    if "offset" in found.keys() - chosen and all(simple[i] in ("zone", "offset") for i in found["offset"]):
+        found["offset"] = found["offset"] if some_cell("offset", cell_zone) else []  # a zone may be a district
+    if "date" in found:
+        if not found["time"]:
+            found["time"], found["date"] = found["date"], []
+        elif found["date"] and "date" not in chosen and not some_cell("time", re.compile(TIME_OF_DAY, re.I).fullmatch):
+            found["date"] = []
+    if "parent_category" not in chosen and not found["parent_category"]:
+        # Beside a subcategory, the plain category is the parent.
+        others = ["" if i in found["category"] else name for i, name in enumerate(free)]
+        if any("sub" in simple[i] for i in found["category"]):
+            found["parent_category"] = _candidates(others, "category")
+    if "poi" in found and "user" not in found and "poi" not in chosen and "id" in free:
+        by_id = [i for i in found["poi"] if simple[i].endswith("id")]
+        found["poi"] = by_id or [free.index("id")]
+
+    for role, columns in found.items():
+        if len(columns) > 1:
+            tied = [names[i] for i in columns]
+            example = terminal_text(tied[0]) if tied.count(tied[0]) == 1 else str(columns[0] + 1)
+            example = example if re.fullmatch(r"[\w:.-]+", example) else f'"{example}"'
+            raise InputError(
+                f"several columns could be the {spoken(role)}: {listed(tied)}; "
+                f"choose one, as in --set {role}_column={example}"
+            )
+    assigned = {role: columns[0] for role, columns in found.items() if columns}
+    if "geoid" in simple and "coordinates" in simple and "latitude" not in assigned:
+        assigned["point"] = simple.index("coordinates")  # LibCity's [longitude, latitude]
+    return assigned
+
+
+def spoken(role: str) -> str:
+    return {"poi": "POI", "offset": "UTC offset"}.get(role, role.replace("_", " "))
+
+
+def require_roles(names: Sequence[str], found: Collection[str], needed: Sequence[str], advice: str = "") -> None:
+    missing = [role for role in needed if role not in found]
+    if not missing:
+        return
+    if not any(names):
+        raise InputError("it is empty")
+    wanted = " or ".join(map(spoken, missing))
+    if names[0] == "1":
+        settings = " ".join(f"--set {role}_column=NUMBER" for role in missing)
+        raise InputError(f"no header, and no known layout of {len(names)} columns; add a header line, or {settings}")
+    settings = " ".join(f"--set {role}_column=NAME" for role in missing)
+    raise InputError(f"no column for the {wanted} among: {listed(names)}; {advice}add {settings}")

@@ -1,0 +1,196 @@
+"""CSV, TSV and their kin: find the separator and the header, then parse a block at a time, keeping line numbers."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from fastpoi.data.columns import CHECKIN_ROLES, Layout, fits, known_names
+from fastpoi.data.options import ReadOptions
+from fastpoi.data.table import SAMPLE_ROWS, Batch, Table, check_size
+from fastpoi.data.text import quoted
+from fastpoi.errors import InputError
+
+MAX_LINE_BYTES = 100_000
+READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, csv.Error)
+_BLOCK_CHARACTERS = 1 << 24
+_SEPARATORS = "\t,;| "
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": pa.input_stream}
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None, errors: str = "strict") -> Iterator[IO[str]]:
+    with ExitStack() as stack:
+        if path.suffix.lower() == ".zip":
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            members = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+            if len(members) != 1 or archive.getinfo(members[0]).flag_bits & 1:
+                raise InputError("an archive must hold one file, with no password; unpack it first")
+            raw = stack.enter_context(archive.open(members[0]))
+        else:
+            raw = stack.enter_context(_OPENERS.get(path.suffix.lower(), io.FileIO)(path))
+        try:
+            text = io.TextIOWrapper(raw, encoding or "utf-8-sig", errors)
+        except LookupError:
+            raise InputError(f"unknown encoding {quoted(encoding)}") from None
+        yield text
+
+
+def _too_long(line: int) -> InputError:
+    return InputError(f"line {line:,} is longer than {MAX_LINE_BYTES:,} bytes, which is the limit")
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+
+
+class DelimitedTable(Table):
+    position = "line"
+
+    def __init__(self, path: Path, options: ReadOptions, layouts: Sequence[Layout]) -> None:
+        self._path, self._encoding = path, options.encoding
+        # The layout says what the encoding is, so the first look must do without it.
+        with open_text(path, options.encoding, "replace") as file:
+            head = file.read(3 * MAX_LINE_BYTES).split("\n")[:SAMPLE_ROWS]
+        for number, line in enumerate(head, 1):
+            if len(line) > MAX_LINE_BYTES:
+                raise _too_long(number)
+        if "\x00" in head[0].strip("\x00"):
+            raise UnicodeDecodeError(options.encoding or "utf-8", b"", 0, 0, "")
+        self.first_line = next((line for line in head if line.strip()), "")
+        rows = {mark: [_split(line, mark) for line in head] for mark in _SEPARATORS if any(mark in x for x in head)}
+        rows = rows or {",": [_split(line, ",") for line in head]}
+        check_size(0, min(max(map(len, split)) for split in rows.values()))
+        self._separator, self._skip, self.names = self._find_header(rows, options) or self._find_layout(
+            rows, options, layouts
+        )
+        self._rows = [row for row in rows[self._separator][self._skip :] if any(row)]
+        self._spaced = self._separator + " " in head[max(self._skip - 1, 0)]
+        # Some programs end every row with a separator, but not the header.
+        if self._rows and all(len(row) == len(self.names) + 1 and not row[-1] for row in self._rows[:10]):
+            self.names.append("")
+        check_size(0, len(self.names))
+
+    def _find_header(self, rows: dict[str, list[list[str]]], options: ReadOptions) -> tuple[str, int, list[str]] | None:
+        """The first of the rows that name the most roles. Titles and notes above it are passed over."""
+        best, found = 1, None
+        for mark, split in rows.items():
+            if mark == " " and found:  # names may hold spaces
+                break
+            for number, row in enumerate(split):
+                # A row of data has digits, where a header has few.
+                if len(row) > best and sum(cell[:1].isdigit() for cell in row) < len(row) - best:
+                    score = known_names(row[:1000], options)
+                    if score > best:
+                        best, found = score, (mark, number + 1, row)
+        return found
+
+    def _find_layout(
+        self, rows: dict[str, list[list[str]]], options: ReadOptions, layouts: Sequence[Layout]
+    ) -> tuple[str, int, list[str]]:
+        """A known layout, or else columns known by their numbers, with the separator that gives the most of them."""
+        numbered = any((getattr(options, f"{role}_column") or "").isdecimal() for role in CHECKIN_ROLES)
+        for mark, split in rows.items():
+            filled = [row for row in split if any(row)]
+            for layout in () if numbered else layouts:
+                if 2 * sum(fits(layout, row) for row in filled) > len(filled):
+                    self.layout, self._encoding = layout.title, options.encoding or layout.encoding
+                    first = next(number for number, row in enumerate(split) if any(row))
+                    # A header in other words may stand for another order of the columns.
+                    if len(split[first]) == len(layout.names) and not re.search(r"\d", "".join(split[first])):
+                        self.layout, self._encoding = None, options.encoding
+                        return mark, first + 1, split[first]
+                    return mark, 0, list(layout.names)
+        widths = {mark: [len(row) for row in split if any(row)] or [0] for mark, split in rows.items()}
+        usual = {mark: max(set(counts), key=counts.count) for mark, counts in widths.items()}
+        mark = max(usual, key=lambda mark: (usual[mark] > 1, mark == "\t", mark != " ", usual[mark]))
+        first = next((number for number, row in enumerate(rows[mark]) if any(row) and len(row) == usual[mark]), 0)
+        if layouts and any(rows[mark][first]) and not any(cell[:1].isdigit() for cell in rows[mark][first]):
+            return mark, first + 1, rows[mark][first]
+        return mark, 0, [str(number + 1) for number in range(usual[mark])]
+
+    def sample(self, column: int) -> list[str]:
+        return [row[column] for row in self._rows if column < len(row)]
+
+    def batches(self, columns: Collection[int]) -> Iterator[Batch]:
+        with open_text(self._path, self._encoding) as file:
+            for _ in range(self._skip):
+                file.readline()
+            line = self._skip + 1
+            while self.names and (block := self._read_block(file)):
+                ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+                lengths = np.diff(ends, prepend=-1) - 1
+                if lengths.max() > MAX_LINE_BYTES:
+                    raise _too_long(line + int(np.argmax(lengths > MAX_LINE_BYTES)))
+                check_size(line + len(ends) - 1 - self._skip, 0)
+                if lengths.any():
+                    yield self._parse(block, line + np.flatnonzero(lengths))
+                line += len(ends)
+
+    def _read_block(self, file: IO[str]) -> bytes:
+        """Whole lines, ending outside quotes if they close soon."""
+        parts = [file.read(_BLOCK_CHARACTERS), file.readline(MAX_LINE_BYTES + 1)]
+        quotes, extra = parts[0].count('"') + parts[1].count('"'), 0
+        while quotes % 2 and extra < MAX_LINE_BYTES and parts[-1].endswith("\n"):
+            parts.append(file.readline(MAX_LINE_BYTES + 1))
+            quotes, extra = quotes + parts[-1].count('"'), extra + len(parts[-1])
+        text = "".join(parts)
+        if self._spaced:  # Arrow sees a quote only straight after the separator
+            text = text.replace(f'{self._separator} "', f'{self._separator}"')
+        return (text if not text or text.endswith("\n") else text + "\n").encode()
+
+    def _parse(self, block: bytes, lines: np.ndarray) -> Batch:
+        """`lines` are the numbers of the block's lines that are not empty."""
+        ragged: list[Any] = []
+
+        def set_aside(row: Any) -> str:
+            ragged.append(row)
+            return "skip"
+
+        names = [str(i) for i in range(len(self.names))]
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(block),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=self._separator, newlines_in_values=True, invalid_row_handler=set_aside),
+            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
+        )
+        cells = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+        whole = np.ones(len(table) + len(ragged), bool)
+        whole[[row.number - 1 for row in ragged]] = False
+        if len(whole) != len(lines):
+            lines = self._first_lines(cells, [row.text for row in ragged], whole, lines)
+        misfits = [
+            (line, row.actual_columns, row.text.rstrip("\n"))
+            for line, row in zip(lines[~whole].tolist(), ragged, strict=True)
+            if row.text.strip(self._separator + ' \t"\n\x00\x1a')
+        ]
+        return Batch(dict(enumerate(cells)), lines[whole], misfits)
+
+    def _first_lines(
+        self, cells: list[pa.Array], ragged: list[str], whole: np.ndarray, lines: np.ndarray
+    ) -> np.ndarray:
+        """Where each row starts, when quoted cells hold line breaks."""
+        breaks, swallowed = np.zeros(len(whole), np.int64), np.zeros(len(whole), bool)
+        for rows, text in [*((whole, column) for column in cells), (~whole, pa.array(ragged, pa.string()))]:
+            inner = pc.count_substring_regex(text, r"\n+").to_numpy()
+            breaks[rows] += inner
+            # A stray quote takes in the rows after it, and leaves at least a row's separators in one cell.
+            separators = pc.count_substring(text, self._separator).to_numpy()
+            swallowed[rows] |= (inner > 0) & (separators >= inner * (len(cells) - 1))
+        starts = lines[np.minimum(np.arange(len(whole)) + np.cumsum(breaks) - breaks, len(lines) - 1)]
+        if swallowed.any():
+            raise InputError(f"line {starts[np.argmax(swallowed)]:,} opens a quote and does not close it")
+        return starts

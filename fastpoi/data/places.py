@@ -1,0 +1,90 @@
+"""Coordinates from cells, and the separate file of POIs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastpoi.data.categories import category_key
+from fastpoi.data.cells import Labels, as_labels, as_numbers, as_text, look_up, merge_labels
+from fastpoi.data.columns import CATEGORY_ROLES, POI_LAYOUTS, POI_ROLES, assign_roles, require_roles
+from fastpoi.data.options import ReadOptions
+from fastpoi.data.pois import commonest, median_places
+from fastpoi.data.sources import Source, open_table
+from fastpoi.errors import InputError
+
+PLACE_ROLES = ("latitude", "longitude", "point")
+
+
+def read_coords(cells: Mapping[str, pa.Array], rows: int) -> np.ndarray:
+    """float64 [rows, 2] from cells by role; NaN where they hold no number."""
+    coords = np.full((rows, 2), np.nan)
+    if "point" in cells:
+        pair = pc.extract_regex(as_text(cells["point"]), r"^\[(?P<longitude>[^,]*),(?P<latitude>[^,]*)\]$")
+        cells = dict(zip(("longitude", "latitude"), pair.flatten(), strict=True))
+    if "latitude" in cells:
+        coords[:, 0], coords[:, 1] = as_numbers(cells["latitude"]), as_numbers(cells["longitude"])
+    return coords
+
+
+def in_range(coords: np.ndarray) -> np.ndarray:
+    return (np.abs(coords[:, 0]) <= 90) & (np.abs(coords[:, 1]) <= 180)
+
+
+def at_origin(coords: np.ndarray) -> np.ndarray:
+    return (coords[:, 0] == 0) & (coords[:, 1] == 0)
+
+
+@dataclass(frozen=True)
+class PoiFile:
+    """One entry for each POI of a `--pois` file."""
+
+    ids: pd.Index
+    coords: np.ndarray  # float64 [P, 2]; a POI with no good row keeps a bad place, which its check-ins then report
+    labels: dict[str, Labels]  # the category columns by role, [P] each
+    columns: dict[str, str]  # role to name
+    ragged_lines: list[int]
+
+    def find(self, poi: Labels) -> np.ndarray:
+        """Each row's entry, -1 for none."""
+        wanted = pd.Index(poi.values.to_numpy(zero_copy_only=False), dtype=object)
+        return look_up(self.ids.get_indexer(wanted), poi.codes)
+
+
+def read_poi_file(source: Source, options: ReadOptions) -> PoiFile:
+    table = open_table(source, options, POI_LAYOUTS)
+    roles = assign_roles(table.names, table.sample, POI_ROLES, options)
+    only_categories = roles.keys() & set(CATEGORY_ROLES) and not roles.keys() & set(PLACE_ROLES)
+    require_roles(table.names, roles, ("poi",) if only_categories or "point" in roles else POI_ROLES[:3])
+    parts: dict[str, list[Labels]] = {role: [] for role in roles if role not in PLACE_ROLES}
+    places, ragged_lines = [], []
+    for batch in table.batches(roles.values()):
+        cells = {role: batch.cells[i] for role, i in roles.items()}
+        places.append(read_coords(cells, len(batch.lines)))
+        ragged_lines += [line for line, _, _ in batch.ragged]
+        for role, column in parts.items():
+            column.append(as_labels(cells[role]))
+    labels = {role: merge_labels(column) for role, column in parts.items()}
+    poi = labels.pop("poi")
+    count, named = len(poi.values), poi.codes >= 0
+    if not count:
+        raise InputError(f"no POIs with all {len(table.names)} fields")
+
+    coords = np.concatenate(places)
+    row_of = np.zeros(count, np.int64)
+    row_of[poi.codes[named]] = np.flatnonzero(named)
+    medians = median_places(poi.codes, coords, count, named & in_range(coords) & ~at_origin(coords))
+    coords = np.where(np.isnan(medians), coords[row_of], medians)
+    if (key := category_key(labels)) is not None:
+        usual = named & (key.codes == commonest(poi.codes[named], key.codes[named], count)[poi.codes])
+        row_of[poi.codes[usual]] = np.flatnonzero(usual)
+    return PoiFile(
+        pd.Index(poi.values.to_numpy(zero_copy_only=False), dtype=object),
+        coords,
+        {role: column[row_of] for role, column in labels.items()},
+        {role: table.names[i] for role, i in roles.items()},
+        ragged_lines,
+    )

@@ -1,0 +1,140 @@
+"""From batches of cells to the usable rows, in the file's order."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastpoi.data import skipped as causes
+from fastpoi.data.cells import Labels, as_labels, as_text, has_text, look_up, merge_labels
+from fastpoi.data.columns import CATEGORY_ROLES, simplified
+from fastpoi.data.options import ReadOptions
+from fastpoi.data.places import PLACE_ROLES, PoiFile, at_origin, in_range, read_coords
+from fastpoi.data.skipped import Skipped
+from fastpoi.data.stamps import read_stamps, settle_date_order
+from fastpoi.data.table import Batch, Table
+from fastpoi.data.times import OFFSET_SOURCES, locate
+from fastpoi.data.zones import find_zone
+
+
+@dataclass
+class Rows:
+    labels: dict[str, Labels]  # user, poi and the category columns, by role
+    seconds: np.ndarray  # float64 [N] Unix time
+    offset_minutes: np.ndarray  # int16 [N]
+    coords: np.ndarray  # float64 [N, 2]
+
+
+class RowReader:
+    """Reads one table, and notes what it skipped and how it understood the times."""
+
+    def __init__(
+        self, table: Table, roles: dict[str, int], options: ReadOptions, pois: PoiFile | None, needs_coords: bool
+    ) -> None:
+        self._table, self._roles, self._pois, self._needs_coords = table, roles, pois, needs_coords
+        self._time_unit = options.time_unit
+        self._zone = find_zone(options.timezone) if options.timezone else None
+        self._date_order = options.date_order
+        name = "".join(simplified(table.names[roles[role]]) for role in ("date", "time") if role in roles)
+        # Beside an offset column, publishers write UTC; with only a zone to go by, people write local time.
+        local = "local" in name or ("utc" not in name and "offset" not in roles)
+        self.clock = options.clock or ("local" if local else "utc")
+        self.date_order: str | None = None  # set if it was needed
+        self.bare_stamps = 0  # with no offset of their own
+        self.offset_sources = np.zeros(len(OFFSET_SOURCES), np.int64)
+        self.skipped = Skipped(table.names, table.position)
+
+    def read(self) -> Rows:
+        parts = [self._convert(batch) for batch in self._table.batches(self._roles.values())]
+        if not parts:
+            nothing = dict.fromkeys(self._roles.values(), pa.array([], pa.string()))
+            parts = [self._convert(Batch(nothing, np.empty(0, np.int64)))]
+        self.skipped.check_share(sum(len(part.seconds) for part in parts))
+        return Rows(
+            {role: merge_labels([part.labels.pop(role) for part in parts]) for role in list(parts[0].labels)},
+            np.concatenate([part.seconds for part in parts]),
+            np.concatenate([part.offset_minutes for part in parts]),
+            np.concatenate([part.coords for part in parts]),
+        )
+
+    def _time_cells(self, batch: Batch) -> pa.Array:
+        times = batch.cells[self._roles["time"]]
+        if "date" not in self._roles:
+            return times
+        # A date that was stored as a timestamp has a midnight of its own.
+        dates = pc.replace_substring_regex(as_text(batch.cells[self._roles["date"]]), r"[ T]00:00:00(\.0+)?$", "")
+        times = as_text(times)
+        return pc.if_else(has_text(times), pc.binary_join_element_wise(dates, times, " "), "")
+
+    def _settle_date_order(self) -> str:
+        if self.date_order is None:
+            column = map(self._time_cells, self._table.batches(self._roles.values()))
+            self.date_order = self._date_order or settle_date_order(column)
+        return self.date_order
+
+    def _convert(self, batch: Batch) -> Rows:
+        count = len(batch.lines)
+        cells = {role: batch.cells[i] for role, i in self._roles.items()}
+        labels = {role: as_labels(cells[role]) for role in ("user", "poi", *CATEGORY_ROLES) if role in cells}
+        labels.setdefault("user", Labels(np.zeros(count, np.int32), pa.array([""])))
+        times = self._time_cells(batch)
+        stamps = read_stamps(times, self._time_unit, self._settle_date_order)
+        offsets = as_labels(cells["offset"]) if "offset" in cells else None
+        moments = locate(stamps, offsets, self._zone, self.clock == "local")
+        coords = read_coords(cells, count)
+        unplaced = np.isnan(coords[:, 0]) | np.isnan(coords[:, 1])
+        written = _filled([cells[role] for role in PLACE_ROLES if role in cells], unplaced, np.logical_and)
+        unlisted = np.zeros(count, bool)
+        if self._pois is not None:
+            entry = self._pois.find(labels["poi"])
+            coords[unplaced] = look_up(self._pois.coords, entry[unplaced], np.nan)
+            unplaced, unlisted = np.isnan(coords[:, 0]) | np.isnan(coords[:, 1]), entry < 0
+            if not labels.keys() & set(CATEGORY_ROLES):
+                labels |= {r: Labels(look_up(c.codes, entry), c.values) for r, c in self._pois.labels.items()}
+        coords[unplaced] = np.nan
+
+        timeless = np.isnan(moments.seconds)
+        faults = {
+            causes.NO_USER: (labels["user"].codes < 0, ()),
+            causes.NO_POI: (labels["poi"].codes < 0, ()),
+            causes.BAD_TIME: (_filled([times], timeless, np.logical_and), ("date", "time")),
+            causes.NO_TIME: (timeless, ()),
+            causes.BAD_OFFSET: (moments.source < 0, ("offset",)),
+            causes.BAD_COORDS: (unplaced & written, PLACE_ROLES),
+            causes.NOT_LISTED: (unplaced & unlisted & self._needs_coords, ("poi",)),
+            causes.NO_COORDS: (unplaced & self._needs_coords, ()),
+            causes.OUT_OF_RANGE: (~unplaced & ~in_range(coords), PLACE_ROLES),
+            causes.NULL_ISLAND: (at_origin(coords), ()),
+        }
+        self.skipped.swapped += np.count_nonzero(in_range(coords[faults[causes.OUT_OF_RANGE][0], ::-1]))
+        keep = self._set_aside(batch, faults, blank_at_most=timeless)
+        self.bare_stamps += np.count_nonzero(np.isnan(stamps.offset_minutes) & keep)
+        self.offset_sources += np.bincount(moments.source[keep], minlength=len(OFFSET_SOURCES))
+        if keep.all():
+            return Rows(labels, moments.seconds, moments.offset_minutes, coords)
+        labels = {role: column[keep] for role, column in labels.items()}
+        return Rows(labels, moments.seconds[keep], moments.offset_minutes[keep], coords[keep])
+
+    def _set_aside(
+        self, batch: Batch, faults: Mapping[str, tuple[np.ndarray, tuple[str, ...]]], blank_at_most: np.ndarray
+    ) -> np.ndarray:
+        """Count each bad row under its first fault, and return the mask of the good ones. Blank rows are no rows."""
+        self.skipped.add_ragged(batch)
+        keep = ~blank_at_most | _filled(list(batch.cells.values()), blank_at_most, np.logical_or)
+        for cause, (fault, roles) in faults.items():
+            rows = np.flatnonzero(fault & keep)
+            if len(rows):
+                cells = {i: column.take(rows) for i, column in batch.cells.items()}
+                self.skipped.add(cause, batch.lines[rows], cells, [self._roles[r] for r in roles if r in self._roles])
+                keep[rows] = False
+        return keep
+
+
+def _filled(columns: list[pa.Array], among: np.ndarray, combine: np.ufunc) -> np.ndarray:
+    """Which of the rows in the mask `among` have text in all of the columns, or in any."""
+    filled = np.zeros(len(among), bool)
+    if columns and among.any():
+        filled[among] = combine.reduce([has_text(as_text(column.filter(among))) for column in columns])
+    return filled
