@@ -120,8 +120,9 @@ def dump(binary: Any, *flags: str) -> str:
 
 def _loops(code: list[tuple[int, str, str]]) -> Iterator[range]:
     """The addresses that each backward branch spans."""
+    end = max(address for address, opcode, _ in code if opcode == "EXIT")  # rare paths lie past it, and jump back
     for address, opcode, operands in code:
-        target = re.search(r"0x([0-9a-f]+)$", operands) if opcode.startswith("BRA") else None
+        target = re.search(r"0x([0-9a-f]+)$", operands) if opcode.startswith("BRA") and address < end else None
         if target and int(target[1], 16) < address:
             yield range(int(target[1], 16), address + 1)
 

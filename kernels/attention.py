@@ -89,20 +89,23 @@ def forward_kernel(
     total = tl.zeros([P.own, P.width], tl.float32)
     schedule = key_schedule(queries, keys, lowest, P)
     for edge in tl.static_range(2):
-        for tile in range(count_tiles(schedule, edge)):
-            columns, present = visit(keys, schedule, tile, edge, P)
-            positions = find_positions(points, load_points(keys, columns, present, 0), relation.rates, P)
-            scores = _scores(q_tile, load_rows(k_rows, columns, present, P), scale, tables, positions, P)
-            if edge:
-                scores = _hide(scores, present, slots[:, None], columns[None, :], keys.length - queries.length, P)
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-            peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
-            if P.dropout:
-                weights = tl.where(
-                    kept(row_keys, slot_keys(stream, columns, KEY), reveal(dropout.threshold)), weights, 0.0
-                )
-            total = product(weights, load_rows(v_rows, columns, present, P), total * decay[:, None], P)
+        tiles = count_tiles(schedule, edge)
+        if tiles > 0:
+            tl.assume(tiles > 0)
+            for tile in range(tiles):
+                columns, present = visit(keys, schedule, tile, edge, P)
+                positions = find_positions(points, load_points(keys, columns, present, 0), relation.rates, P)
+                scores = _scores(q_tile, load_rows(k_rows, columns, present, P), scale, tables, positions, P)
+                if edge:
+                    scores = _hide(scores, present, slots[:, None], columns[None, :], keys.length - queries.length, P)
+                new_peak = tl.maximum(peak, tl.max(scores, 1))
+                weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+                peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+                if P.dropout:
+                    weights = tl.where(
+                        kept(row_keys, slot_keys(stream, columns, KEY), reveal(dropout.threshold)), weights, 0.0
+                    )
+                total = product(weights, load_rows(v_rows, columns, present, P), total * decay[:, None], P)
 
     live = real & (mass != 0)
     mass = tl.where(live, mass, 1.0)
@@ -156,21 +159,24 @@ def query_gradient_kernel(
     sums = zero_sums(P)
     schedule = key_schedule(queries, keys, lowest, P)
     for edge in tl.static_range(2):
-        for tile in range(count_tiles(schedule, edge)):
-            columns, present = visit(keys, schedule, tile, edge, P)
-            k_tile = load_rows(k_rows, columns, present, P)
-            positions = find_positions(points, load_points(keys, columns, present, 0), relation.rates, P)
-            scores = _scores(q_tile, k_tile, scale, tables, positions, P)
-            if edge:
-                scores = _hide(scores, present, slots[:, None], columns[None, :], keys.length - queries.length, P)
-            dweights = product(grad_tile, tl.trans(load_rows(v_rows, columns, present, P)), None, P)
-            if P.dropout:
-                dweights = tl.where(
-                    kept(row_keys, slot_keys(stream, columns, KEY), reveal(dropout.threshold)), dweights, 0.0
-                )
-            dscores = tl.exp2(scores - row_lse[:, None]) * (dweights - row_delta[:, None])
-            sums = spread_gradient(sums, dscores, positions, P)
-            total = product(dscores, k_tile, total, P)
+        tiles = count_tiles(schedule, edge)
+        if tiles > 0:
+            tl.assume(tiles > 0)
+            for tile in range(tiles):
+                columns, present = visit(keys, schedule, tile, edge, P)
+                k_tile = load_rows(k_rows, columns, present, P)
+                positions = find_positions(points, load_points(keys, columns, present, 0), relation.rates, P)
+                scores = _scores(q_tile, k_tile, scale, tables, positions, P)
+                if edge:
+                    scores = _hide(scores, present, slots[:, None], columns[None, :], keys.length - queries.length, P)
+                dweights = product(grad_tile, tl.trans(load_rows(v_rows, columns, present, P)), None, P)
+                if P.dropout:
+                    dweights = tl.where(
+                        kept(row_keys, slot_keys(stream, columns, KEY), reveal(dropout.threshold)), dweights, 0.0
+                    )
+                dscores = tl.exp2(scores - row_lse[:, None]) * (dweights - row_delta[:, None])
+                sums = spread_gradient(sums, dscores, positions, P)
+                total = product(dscores, k_tile, total, P)
 
     total = tl.where(real[:, None], total * (scale * dropout.gain), 0.0)
     store_rows(open_rows(dq, strides[5], queries, head, P), homes, stored, total, P)
@@ -215,22 +221,25 @@ def key_gradient_kernel(
     v_total = tl.zeros([P.own, P.width], tl.float32)
     schedule = query_schedule(queries, keys, lowest, P)
     for edge in tl.static_range(2):
-        for tile in range(count_tiles(schedule, edge)):
-            columns, present = visit(queries, schedule, tile, edge, P)
-            q_tile, grad_tile = load_rows(q_rows, columns, present, P), load_rows(grad_rows, columns, present, P)
-            positions = find_positions(load_points(queries, columns, present, 0), points, relation.rates, P)
-            scores = _scores(k_tile, q_tile, scale, tables, positions, P)
-            if edge:
-                scores = _hide(scores, present, columns[None, :], slots[:, None], keys.length - queries.length, P)
-            weights = tl.exp2(scores - tl.load(lse + offset + columns, mask=present, other=0.0)[None, :])
-            dweights = product(v_tile, tl.trans(grad_tile), None, P)
-            surviving = weights
-            if P.dropout:
-                keep = kept(row_keys, slot_keys(stream, columns, QUERY), reveal(dropout.threshold))
-                surviving, dweights = tl.where(keep, weights, 0.0), tl.where(keep, dweights, 0.0)
-            v_total = product(surviving, grad_tile, v_total, P)
-            dscores = weights * (dweights - tl.load(delta + offset + columns, mask=present, other=0.0)[None, :])
-            k_total = product(dscores, q_tile, k_total, P)
+        tiles = count_tiles(schedule, edge)
+        if tiles > 0:
+            tl.assume(tiles > 0)
+            for tile in range(tiles):
+                columns, present = visit(queries, schedule, tile, edge, P)
+                q_tile, grad_tile = load_rows(q_rows, columns, present, P), load_rows(grad_rows, columns, present, P)
+                positions = find_positions(load_points(queries, columns, present, 0), points, relation.rates, P)
+                scores = _scores(k_tile, q_tile, scale, tables, positions, P)
+                if edge:
+                    scores = _hide(scores, present, columns[None, :], slots[:, None], keys.length - queries.length, P)
+                weights = tl.exp2(scores - tl.load(lse + offset + columns, mask=present, other=0.0)[None, :])
+                dweights = product(v_tile, tl.trans(grad_tile), None, P)
+                surviving = weights
+                if P.dropout:
+                    keep = kept(row_keys, slot_keys(stream, columns, QUERY), reveal(dropout.threshold))
+                    surviving, dweights = tl.where(keep, weights, 0.0), tl.where(keep, dweights, 0.0)
+                v_total = product(surviving, grad_tile, v_total, P)
+                dscores = weights * (dweights - tl.load(delta + offset + columns, mask=present, other=0.0)[None, :])
+                k_total = product(dscores, q_tile, k_total, P)
 
     k_total = tl.where(real[:, None], k_total * (scale * dropout.gain), 0.0)
     v_total = tl.where(real[:, None], v_total * dropout.gain, 0.0)

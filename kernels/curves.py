@@ -12,7 +12,7 @@ Everything that comes in threes is ordered time, distance, daily.
 import triton
 import triton.language as tl
 
-from fastpoi.kernels.geometry import daily_hours, gap_seconds, scaled_km
+from fastpoi.kernels.geometry import daily_seconds, gap_seconds, scaled_km
 
 HOURS = tl.constexpr(24)  # no other curve has this many knots, so the count tells the kind
 
@@ -67,8 +67,14 @@ def _saturate(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _position(units: tl.tensor, KNOTS: tl.constexpr) -> tl.tensor:
-    """`units` is x / unit for two knots, and twice that for more."""
-    return _saturate(units) if KNOTS == 2 else tl.minimum(units + 2.0, 2.0**KNOTS)
+    """`units` is x / unit for two knots, twice that for more, and seconds for the daily curve."""
+    if KNOTS == 2:
+        position = _saturate(units)
+    else:
+        # The gather needs a flat tile. Unless all uses share one flattening, Triton computes the geometry for each.
+        flat = units.reshape(units.numel)
+        position = (flat * (1 / 3600) if KNOTS == HOURS else tl.minimum(flat + 2.0, 2.0**KNOTS)).reshape(units.shape)
+    return position
 
 
 @triton.jit
@@ -81,7 +87,7 @@ def find_positions(query: tl.tuple, key: tl.tuple, rates: tl.tuple, P: tl.conste
         units = scaled_km(query, key, rates[1] * (1 if P.distance_knots == 2 else 2), P.far)
         distance = _position(units, P.distance_knots)
     if P.daily_knots > 0:
-        daily = daily_hours(query, key)
+        daily = _position(daily_seconds(query, key), HOURS)
     return time, distance, daily
 
 
@@ -105,7 +111,7 @@ def _add_curve(
             total += table[0]
     elif KNOTS > 2:
         # A flat gather is one read of shared memory a pair, in the tile's own layout.
-        line = tl.gather(table, _segment(position, KNOTS).reshape(P.own * P.step), 0).reshape(P.own, P.step)
+        line = tl.gather(table, _segment(position.reshape(position.numel), KNOTS), 0).reshape(position.shape)
         total += line.to(tl.uint32).to(tl.float32, bitcast=True)
         total += (line >> 32).to(tl.uint32).to(tl.float32, bitcast=True) * position
     return total
@@ -146,15 +152,19 @@ def _spread(sums: tl.tensor, grad: tl.tensor, position: tl.tensor, KNOTS: tl.con
         # A whole row of a softmax's gradient sums to zero.
         sums = _add_to_knot(_add_to_knot(sums, 1, ramp), 0, -ramp if P.softmax else tl.sum(grad, 1) - ramp)
     elif KNOTS > 2:
-        segments = _segment(position, KNOTS)
-        low = tl.min(segments)
-        stop = tl.minimum(tl.max(segments) + 1, KNOTS if KNOTS == HOURS else KNOTS - 1)
+        # Masked pairs must not widen the range. Positive floats sort as their bits do, and -1 loses both contests.
+        bits = tl.where(grad != 0, position.to(tl.int32, bitcast=True), -1)
+        low = _segment(tl.min(tl.min(bits.to(tl.uint32), 1), 0).to(tl.float32, bitcast=True), KNOTS)
+        high = _segment(tl.max(tl.max(bits, 1), 0).to(tl.float32, bitcast=True), KNOTS)
+        stop = tl.minimum(high + 1, KNOTS if KNOTS == HOURS else KNOTS - 1)
         previous = tl.sum(grad, 1)
-        for segment in range(low, stop):
-            along = position - segment if KNOTS == HOURS else position * _power_of_two(-1 - segment) - 1.0
-            ramp = tl.sum(grad * _saturate(along), 1)
-            sums = _add_to_knot(sums, segment, previous - ramp)
-            previous = ramp
+        # Triton prefetches no tiles for a loop that directly holds another; behind an `if`, it does.
+        if low < stop:
+            for segment in range(low, stop):
+                along = position - segment if KNOTS == HOURS else position * _power_of_two(-1 - segment) - 1.0
+                ramp = tl.sum(grad * _saturate(along), 1)
+                sums = _add_to_knot(sums, segment, previous - ramp)
+                previous = ramp
         sums = _add_to_knot(sums, stop % KNOTS, previous)
     return sums
 

@@ -30,10 +30,10 @@ def gap_seconds(query: tl.tuple, key: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def daily_hours(query: tl.tuple, key: tl.tuple) -> tl.tensor:
-    """(query time - key time) mod 24 h, in [0, 24)."""
+def daily_seconds(query: tl.tuple, key: tl.tuple) -> tl.tensor:
+    """(query time - key time) mod 24 h."""
     seconds = query[1] - key[1]
-    return tl.where(seconds < 0, seconds + DAY_SECONDS, seconds) * (1 / 3600)
+    return tl.where(seconds < 0, seconds + DAY_SECONDS, seconds)
 
 
 @triton.jit
