@@ -98,26 +98,29 @@ def _read_pairs(source: Source, options: ReadOptions) -> Hierarchy:
         parent = next(i for i in filled if i != child)
     if child is None or parent is None:
         raise InputError(f"expected two columns, category and parent_category, but found: {listed(table.names)}")
+    label = roles.get("category", child)
     parents: dict[str, str] = {}
+    names: dict[str, str] = {}
     rows = 0
-    for batch in table.batches((child, parent)):
+    for batch in table.batches((child, label, parent)):
         rows += len(batch.lines) + len(batch.ragged)
         if rows > MAX_CATEGORIES:
             raise InputError(_TOO_MANY)
         for line, fields, text in batch.ragged:
             if parents or not len(batch.lines) or line > batch.lines[0]:  # above the first row, it is a title
                 raise InputError(f"line {line:,} has {fields} fields, not {len(table.names)}: {quoted(text)}")
-        for name, above in zip(*(_texts(as_labels(batch.cells[i])) for i in (child, parent)), strict=True):
-            if name and parents.setdefault(name, above or name) != (above or name):
-                raise InputError(f"{quoted(name)} has two parents, {quoted(parents[name])} and {quoted(above)}")
+        for key, name, above in zip(*(_texts(as_labels(batch.cells[i])) for i in (child, label, parent)), strict=True):
+            names[key] = name or key
+            if key and parents.setdefault(key, above or key) != (above or key):
+                raise InputError(f"{quoted(key)} has two parents, {quoted(parents[key])} and {quoted(above)}")
     hierarchy = Hierarchy({}, {})
-    for name in parents:
-        top = name
+    for key in parents:
+        top = key
         for _ in range(MAX_DEPTH - 1):
             top = parents.get(top, top)
         if parents.get(top, top) != top:
-            raise InputError(f"the parents of {quoted(name)} go round in a circle, or {_TOO_DEEP}")
-        hierarchy.add(name, name, top)
+            raise InputError(f"the parents of {quoted(key)} go round in a circle, or {_TOO_DEEP}")
+        hierarchy.add(key, names[key], names.get(top, top))
     return hierarchy
 
 

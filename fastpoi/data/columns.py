@@ -1,6 +1,7 @@
 """Which column is which: by the usual names, or by the publishers' layouts where there is no header."""
 
 import re
+import shlex
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ _NAMES = {
     "longitude": (f"({_PLACE}|gps)?(longitude|lon|lng|long)(deg|degrees)?",),
     "offset": ("(utc|timezone|tz|time)offset(in)?(min|mins|minutes|hours|h|seconds|s)?", "timezone|tz", "zone|offset"),
     "category_id": (f"{_PLACE}?(sub)?{_CATEGORY}id",),
-    "category": (f"{_PLACE}?sub{_CATEGORY}(name)?", f"{_PLACE}?{_CATEGORY}(name)?"),
+    "category": (f"{_PLACE}?(sub|child){_CATEGORY}(name)?|child", f"{_PLACE}?{_CATEGORY}(name)?"),
     "parent_category": (
         f"{_PLACE}?({_PARENT}{_CATEGORY}|{_CATEGORY}(parent|group))(name)?",
         f"parent({_CATEGORY}?id)?",
@@ -54,7 +55,7 @@ class Layout:
 
 CHECKIN_LAYOUTS = (
     Layout(
-        "Foursquare NYC and Tokyo",
+        "Foursquare NYC and Tokyo (Latin-1)",
         ("user", "poi", "category_id", "category", "latitude", "longitude", "utc_offset", "utc_time"),
         "latin-1",
     ),
@@ -67,7 +68,8 @@ POI_LAYOUTS = (
     Layout("POI, place, category", ("poi", "latitude", "longitude", "category")),
     Layout("POI, place", ("poi", "latitude", "longitude")),
 )
-_DEGREES = re.compile(r"[+-]?\d{1,3}([.,]\d+)?")
+_DEGREES = re.compile(r"[+\N{MINUS SIGN}-]?\d{1,3}([.,]\d+)?([eE][+-]?\d+)?")
+_MINUTES = re.compile(r"[+-]?(0|\d\d?[05])([.,]0+)?")
 _STAMP = re.compile(r".*\d:\d\d.*|\d+[-/.]\d+[-/.]\d+|\d{9,}(\.\d+)?")
 
 
@@ -76,7 +78,7 @@ def fits(layout: Layout, row: Sequence[str]) -> bool:
     return len(row) == len(layout.names) and all(
         (not name.endswith("time") or _STAMP.fullmatch(cell))
         and (not name.endswith("itude") or _DEGREES.fullmatch(cell))
-        and (not name.endswith("offset") or cell_zone(cell))
+        and (not name.endswith("offset") or _MINUTES.fullmatch(cell))
         for name, cell in zip(layout.names, row, strict=True)
     )
 
@@ -87,7 +89,7 @@ def simplified(name: str) -> str:
     return re.sub(r":(token|float)(_seq)?\s*$|[\W_]", "", name)
 
 
-def _setting(options: ReadOptions, role: str) -> str | None:
+def column_setting(options: ReadOptions, role: str) -> str | None:
     return getattr(options, f"{role}_column")
 
 
@@ -102,7 +104,7 @@ def _candidates(names: Sequence[str], role: str) -> list[int]:
 def known_names(row: Sequence[str], options: ReadOptions) -> int:
     """How many roles the cells of a row name: the more, the more likely it is the header."""
     names = [simplified(cell) for cell in row]
-    chosen = {role: _setting(options, role) for role in CHECKIN_ROLES}
+    chosen = {role: column_setting(options, role) for role in CHECKIN_ROLES}
     return ("id" in names) + sum(
         bool(_candidates(names, role) or (name and not name.isdigit() and simplified(name) in names))
         for role, name in chosen.items()
@@ -114,10 +116,10 @@ def listed(names: Sequence[str], limit: int = 20) -> str:
     return ", ".join(shown[:limit]) + (", ..." if len(shown) > limit else "")
 
 
-def _named_column(names: Sequence[str], simple: Sequence[str], wanted: str) -> list[int]:
-    found = [i for i, name in enumerate(names) if name == wanted]
-    found = found or [i for i, name in enumerate(simple) if name and name == simplified(wanted)]
-    return found or ([int(wanted) - 1] if wanted.isdecimal() and 0 < int(wanted) <= len(names) else [])
+def named_columns(names: Sequence[str], wanted: str) -> list[int]:
+    """The columns of that very name, or else of that name in another spelling."""
+    exact = [i for i, name in enumerate(names) if name == wanted]
+    return exact or [i for i, name in enumerate(names) if simplified(name) == simplified(wanted) != ""]
 
 
 def assign_roles(
@@ -131,11 +133,13 @@ def assign_roles(
     simple = [simplified(name) for name in names]
     found: dict[str, list[int]] = {}
     for role in roles:
-        wanted = _setting(options, role)
+        wanted = column_setting(options, role)
         if wanted is None:
             continue
-        if columns := _named_column(names, simple, wanted):
+        if columns := named_columns(names, wanted):
             found[role] = columns
+        elif role in strict and wanted.isdecimal() and 0 < int(wanted) <= len(names):
+            found[role] = [int(wanted) - 1]
         elif wanted.lower() in ("", "none"):
             found[role] = []
         elif role in strict:
@@ -167,12 +171,9 @@ def assign_roles(
     for role, columns in found.items():
         if len(columns) > 1:
             tied = [names[i] for i in columns]
-            example = terminal_text(tied[0]) if tied.count(tied[0]) == 1 else str(columns[0] + 1)
-            example = example if re.fullmatch(r"[\w:.-]+", example) else f'"{example}"'
-            raise InputError(
-                f"several columns could be the {spoken(role)}: {listed(tied)}; "
-                f"choose one, as in --set {role}_column={example}"
-            )
+            choices = [shlex.quote(names[i][:40]) if tied.count(names[i]) == 1 else i + 1 for i in columns[:4]]
+            settings = terminal_text(" or ".join(f"--set {role}_column={choice}" for choice in choices))
+            raise InputError(f"several columns could be the {spoken(role)}: {listed(tied)}; add {settings}")
     assigned = {role: columns[0] for role, columns in found.items() if columns}
     if "geoid" in simple and "coordinates" in simple and "latitude" not in assigned:
         assigned["point"] = simple.index("coordinates")  # LibCity's [longitude, latitude]

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fastpoi.data.columns import CHECKIN_ROLES, Layout, fits, known_names
+from fastpoi.data.columns import CHECKIN_ROLES, Layout, column_setting, fits, known_names
 from fastpoi.data.options import ReadOptions
 from fastpoi.data.table import SAMPLE_ROWS, Batch, Table, check_size
 from fastpoi.data.text import quoted
@@ -27,7 +27,8 @@ from fastpoi.errors import InputError
 MAX_LINE_BYTES = 100_000
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, csv.Error)
 _BLOCK_CHARACTERS = 1 << 24
-_SEPARATORS = "\t,;| "
+_EVEN_ROWS, _EVEN_WIDTH = 10, 10
+_SEPARATORS = "\t,;|"
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": pa.input_stream}
 
 
@@ -63,16 +64,21 @@ class DelimitedTable(Table):
     def __init__(self, path: Path, options: ReadOptions, layouts: Sequence[Layout]) -> None:
         self._path, self._encoding = path, options.encoding
         # The layout says what the encoding is, so the first look must do without it.
-        with open_text(path, options.encoding, "replace") as file:
+        with open_text(path, options.encoding or "utf-8", "replace") as file:
             head = file.read(3 * MAX_LINE_BYTES).split("\n")[:SAMPLE_ROWS]
         for number, line in enumerate(head, 1):
             if len(line) > MAX_LINE_BYTES:
                 raise _too_long(number)
         if "\x00" in head[0].strip("\x00"):
             raise UnicodeDecodeError(options.encoding or "utf-8", b"", 0, 0, "")
-        self.first_line = next((line for line in head if line.strip()), "")
-        rows = {mark: [_split(line, mark) for line in head] for mark in _SEPARATORS if any(mark in x for x in head)}
-        rows = rows or {",": [_split(line, ",") for line in head]}
+        if head[0].startswith("\ufeff"):  # saved again by an editor, so no longer in its publisher's encoding
+            head[0], self._encoding = head[0][1:], options.encoding or "utf-8-sig"
+        filled = [line for line in head if line.strip()]
+        marks = [mark for mark in _SEPARATORS if any(mark in line for line in filled)]
+        # Names and times hold spaces, so a space is the separator only where nothing else can be.
+        if not any(2 * sum(mark in line for line in filled) > len(filled) for mark in marks):
+            marks.append(" ")
+        rows = {mark: [_split(line, mark) for line in head] for mark in marks}
         check_size(0, min(max(map(len, split)) for split in rows.values()))
         self._separator, self._skip, self.names = self._find_header(rows, options) or self._find_layout(
             rows, options, layouts
@@ -88,8 +94,6 @@ class DelimitedTable(Table):
         """The first of the rows that name the most roles. Titles and notes above it are passed over."""
         best, found = 1, None
         for mark, split in rows.items():
-            if mark == " " and found:  # names may hold spaces
-                break
             for number, row in enumerate(split):
                 # A row of data has digits, where a header has few.
                 if len(row) > best and sum(cell[:1].isdigit() for cell in row) < len(row) - best:
@@ -102,24 +106,27 @@ class DelimitedTable(Table):
         self, rows: dict[str, list[list[str]]], options: ReadOptions, layouts: Sequence[Layout]
     ) -> tuple[str, int, list[str]]:
         """A known layout, or else columns known by their numbers, with the separator that gives the most of them."""
-        numbered = any((getattr(options, f"{role}_column") or "").isdecimal() for role in CHECKIN_ROLES)
+        numbered = any((column_setting(options, role) or "").isdecimal() for role in CHECKIN_ROLES)
         for mark, split in rows.items():
             filled = [row for row in split if any(row)]
             for layout in () if numbered else layouts:
                 if 2 * sum(fits(layout, row) for row in filled) > len(filled):
-                    self.layout, self._encoding = layout.title, options.encoding or layout.encoding
-                    first = next(number for number, row in enumerate(split) if any(row))
+                    first = next(
+                        number for number, row in enumerate(split) if len(row) == len(layout.names) and any(row)
+                    )
                     # A header in other words may stand for another order of the columns.
-                    if len(split[first]) == len(layout.names) and not re.search(r"\d", "".join(split[first])):
-                        self.layout, self._encoding = None, options.encoding
+                    if not re.search(r"\d", "".join(split[first])):
                         return mark, first + 1, split[first]
+                    self.layout, self._encoding = layout.title, self._encoding or layout.encoding
                     return mark, 0, list(layout.names)
         widths = {mark: [len(row) for row in split if any(row)] or [0] for mark, split in rows.items()}
         usual = {mark: max(set(counts), key=counts.count) for mark, counts in widths.items()}
         mark = max(usual, key=lambda mark: (usual[mark] > 1, mark == "\t", mark != " ", usual[mark]))
         first = next((number for number, row in enumerate(rows[mark]) if any(row) and len(row) == usual[mark]), 0)
-        if layouts and any(rows[mark][first]) and not any(cell[:1].isdigit() for cell in rows[mark][first]):
-            return mark, first + 1, rows[mark][first]
+        row = rows[mark][first]
+        # Check-ins have numbers in every row. A table with no layouts to try is all words, so its header must be known.
+        if any(row) and not any(cell[:1].isdigit() for cell in row) and (layouts or known_names(row, options)):
+            return mark, first + 1, row
         return mark, 0, [str(number + 1) for number in range(usual[mark])]
 
     def sample(self, column: int) -> list[str]:
@@ -131,13 +138,16 @@ class DelimitedTable(Table):
                 file.readline()
             line = self._skip + 1
             while self.names and (block := self._read_block(file)):
+                finished = block.endswith(b"\n")
+                block += b"" if finished else b"\n"
                 ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n"))
                 lengths = np.diff(ends, prepend=-1) - 1
                 if lengths.max() > MAX_LINE_BYTES:
                     raise _too_long(line + int(np.argmax(lengths > MAX_LINE_BYTES)))
                 check_size(line + len(ends) - 1 - self._skip, 0)
                 if lengths.any():
-                    yield self._parse(block, line + np.flatnonzero(lengths))
+                    batch = self._parse(block, line, np.flatnonzero(lengths))
+                    yield batch if finished else self._without_cut_cell(batch, line + len(ends) - 1)
                 line += len(ends)
 
     def _read_block(self, file: IO[str]) -> bytes:
@@ -150,10 +160,10 @@ class DelimitedTable(Table):
         text = "".join(parts)
         if self._spaced:  # Arrow sees a quote only straight after the separator
             text = text.replace(f'{self._separator} "', f'{self._separator}"')
-        return (text if not text or text.endswith("\n") else text + "\n").encode()
+        return text.encode()
 
-    def _parse(self, block: bytes, lines: np.ndarray) -> Batch:
-        """`lines` are the numbers of the block's lines that are not empty."""
+    def _parse(self, block: bytes, first_line: int, filled: np.ndarray) -> Batch:
+        """`filled` are the block's lines that are not empty, counted from 0."""
         ragged: list[Any] = []
 
         def set_aside(row: Any) -> str:
@@ -170,8 +180,7 @@ class DelimitedTable(Table):
         cells = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
         whole = np.ones(len(table) + len(ragged), bool)
         whole[[row.number - 1 for row in ragged]] = False
-        if len(whole) != len(lines):
-            lines = self._first_lines(cells, [row.text for row in ragged], whole, lines)
+        lines = first_line + filled if len(whole) == len(filled) else self._row_starts(block, first_line, len(whole))
         misfits = [
             (line, row.actual_columns, row.text.rstrip("\n"))
             for line, row in zip(lines[~whole].tolist(), ragged, strict=True)
@@ -179,18 +188,34 @@ class DelimitedTable(Table):
         ]
         return Batch(dict(enumerate(cells)), lines[whole], misfits)
 
-    def _first_lines(
-        self, cells: list[pa.Array], ragged: list[str], whole: np.ndarray, lines: np.ndarray
-    ) -> np.ndarray:
-        """Where each row starts, when quoted cells hold line breaks."""
-        breaks, swallowed = np.zeros(len(whole), np.int64), np.zeros(len(whole), bool)
-        for rows, text in [*((whole, column) for column in cells), (~whole, pa.array(ragged, pa.string()))]:
-            inner = pc.count_substring_regex(text, r"\n+").to_numpy()
-            breaks[rows] += inner
-            # A stray quote takes in the rows after it, and leaves at least a row's separators in one cell.
-            separators = pc.count_substring(text, self._separator).to_numpy()
-            swallowed[rows] |= (inner > 0) & (separators >= inner * (len(cells) - 1))
-        starts = lines[np.minimum(np.arange(len(whole)) + np.cumsum(breaks) - breaks, len(lines) - 1)]
-        if swallowed.any():
-            raise InputError(f"line {starts[np.argmax(swallowed)]:,} opens a quote and does not close it")
-        return starts
+    def _row_starts(self, block: bytes, first_line: int, rows: int) -> np.ndarray:
+        """The line that each row starts on, when quoted cells hold line breaks.
+
+        Arrow lets a stray quote swallow the rows after it; the standard library's strict parser notices.
+        """
+        reader = csv.reader(io.StringIO(block.decode()), delimiter=self._separator, strict=True)
+        starts = []
+        while True:
+            start = reader.line_num
+            try:
+                if next(reader):
+                    starts.append(start)
+            except StopIteration:
+                break
+            except csv.Error:
+                if reader.line_num > start + 1:
+                    raise InputError(f"line {first_line + start:,} opens a quote and does not close it") from None
+                starts.append(start)
+        if len(starts) != rows:
+            raise InputError(f"the quotes do not pair up, somewhere after line {first_line:,}")
+        return first_line + np.array(starts)
+
+    def _without_cut_cell(self, batch: Batch, last_line: int) -> Batch:
+        """A file with no final line end may be cut inside its last cell. That shows in a column of long, even cells."""
+        widths = pc.binary_length(batch.cells[len(self.names) - 1]).to_numpy()
+        even = len(widths) > _EVEN_ROWS and widths[0] >= _EVEN_WIDTH and (widths[:-1] == widths[0]).all()
+        if not (even and widths[-1] < widths[0] and batch.lines[-1] == last_line):
+            return batch
+        text = self._separator.join(column[-1].as_py() for column in batch.cells.values())
+        cells = {i: column[:-1] for i, column in batch.cells.items()}
+        return Batch(cells, batch.lines[:-1], [*batch.ragged, (last_line, len(self.names) - 1, text)])

@@ -1,7 +1,7 @@
 """Coordinates from cells, and the separate file of POIs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,16 @@ import pyarrow.compute as pc
 
 from fastpoi.data.categories import category_key
 from fastpoi.data.cells import Labels, as_labels, as_numbers, as_text, look_up, merge_labels
-from fastpoi.data.columns import CATEGORY_ROLES, POI_LAYOUTS, POI_ROLES, assign_roles, require_roles
+from fastpoi.data.columns import (
+    CATEGORY_ROLES,
+    CHECKIN_ROLES,
+    POI_LAYOUTS,
+    POI_ROLES,
+    assign_roles,
+    column_setting,
+    named_columns,
+    require_roles,
+)
 from fastpoi.data.options import ReadOptions
 from fastpoi.data.pois import commonest, median_places
 from fastpoi.data.sources import Source, open_table
@@ -46,6 +55,7 @@ class PoiFile:
     coords: np.ndarray  # float64 [P, 2]; a POI with no good row keeps a bad place, which its check-ins then report
     labels: dict[str, Labels]  # the category columns by role, [P] each
     columns: dict[str, str]  # role to name
+    chosen: set[str]  # the roles whose columns the options named here
     ragged_lines: list[int]
 
     def find(self, poi: Labels) -> np.ndarray:
@@ -55,7 +65,12 @@ class PoiFile:
 
 
 def read_poi_file(source: Source, options: ReadOptions) -> PoiFile:
+    # Column numbers are for the file of check-ins.
+    numbers = {f"{role}_column": None for role in CHECKIN_ROLES if (column_setting(options, role) or "").isdecimal()}
+    options = replace(options, **numbers)
     table = open_table(source, options, POI_LAYOUTS)
+    if table.names[:1] == ["1"]:
+        raise InputError("no header, and no known layout; add a header line, such as poi,latitude,longitude,category")
     roles = assign_roles(table.names, table.sample, POI_ROLES, options)
     only_categories = roles.keys() & set(CATEGORY_ROLES) and not roles.keys() & set(PLACE_ROLES)
     require_roles(table.names, roles, ("poi",) if only_categories or "point" in roles else POI_ROLES[:3])
@@ -86,5 +101,6 @@ def read_poi_file(source: Source, options: ReadOptions) -> PoiFile:
         coords,
         {role: column[row_of] for role, column in labels.items()},
         {role: table.names[i] for role, i in roles.items()},
+        {role for role in POI_ROLES if named_columns(table.names, column_setting(options, role) or "")},
         ragged_lines,
     )

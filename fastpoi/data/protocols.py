@@ -86,13 +86,13 @@ def split_checkins(
             enough = _counts(columns[owner], columns.get(counted)) >= least
             checkins = _keep(checkins, enough, f"{owner} of fewer than {least} {counted}", notes)
     checkins, stop, validation, test = (_last if protocol == "last" else _trajectory)(checkins, notes)
-    return checkins, Split(stop, validation, test, {note: int(count) for note, count in notes.items() if count})
+    return checkins, Split(stop, validation, test, {note: count for note, count in notes.items() if count})
 
 
 def _last(checkins: Checkins, notes: dict[str, int]) -> tuple[Checkins, np.ndarray, np.ndarray, np.ndarray]:
     ends = checkins.user_offsets[1:]
     scored = np.diff(checkins.user_offsets) >= 3
-    notes["users used for training only"] = np.count_nonzero(~scored)
+    notes["users used for training only"] = int((~scored).sum())
     return checkins, ends - 2 * scored, ends[scored] - 2, ends[scored] - 1
 
 
@@ -112,6 +112,6 @@ def _trajectory(checkins: Checkins, notes: dict[str, int]) -> tuple[Checkins, np
     last = np.flatnonzero(np.append(trajectory[1:] != trajectory[:-1], True) & ~training)
     targets = last[(trained_rows[user[last]] > 0) & trained_pois[checkins.poi[last]]]
     notes["targets left out for a user or POI with no training check-in"] = len(last) - len(targets)
-    notes["users used for training only"] = np.count_nonzero(trained_rows) - len(np.unique(user[targets]))
+    notes["users used for training only"] = int((trained_rows > 0).sum()) - len(np.unique(user[targets]))
     in_test = time[targets] >= test_start
     return checkins, checkins.user_offsets[:-1] + trained_rows, targets[~in_test], targets[in_test]

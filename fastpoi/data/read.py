@@ -4,7 +4,7 @@ import numpy as np
 
 from fastpoi.data.categories import Hierarchy, build_categories, category_key, read_hierarchy
 from fastpoi.data.checkins import Checkins
-from fastpoi.data.columns import CHECKIN_LAYOUTS, CHECKIN_ROLES, POI_ROLES, assign_roles, require_roles
+from fastpoi.data.columns import CHECKIN_LAYOUTS, CHECKIN_ROLES, assign_roles, require_roles
 from fastpoi.data.options import ReadOptions
 from fastpoi.data.places import PoiFile, read_poi_file
 from fastpoi.data.report import Report
@@ -52,8 +52,7 @@ def _read(
         table = open_table(source, options, CHECKIN_LAYOUTS)
         if history and not any(table.names):
             table.names = ["poi", "time"]
-        elsewhere = poi_file.columns.keys() & set(POI_ROLES) if poi_file else set()
-        strict = () if history else set(CHECKIN_ROLES) - elsewhere
+        strict = () if history else set(CHECKIN_ROLES) - (poi_file.chosen if poi_file else set())
         roles = assign_roles(table.names, table.sample, CHECKIN_ROLES, options, strict)
         require_roles(table.names, roles, ("poi", "time") if history else ("user", "poi", "time"))
         placed_elsewhere = history or (poi_file is not None and poi_file.columns.keys() & {"latitude", "point"})

@@ -15,6 +15,7 @@ from fastpoi.data.skipped import LINES_SHOWN, Skipped
 from fastpoi.data.text import quoted, terminal_text
 
 _FAR_SOUTH_DEGREES = -60
+_HOURS_FROM_SOLAR_TIME = 4  # no zone is further from the sun
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,11 @@ class Report:
         data, notes = self.checkins, []
         if box and box["north"] < _FAR_SOUTH_DEGREES:
             notes.append("every check-in is in Antarctica; latitude and longitude may be swapped")
+        if box and "column" in self.offset_sources:
+            some = slice(None, None, len(data.poi) // 10_000 + 1)
+            hours_off = (data.utc_offset_minutes[some] / 60 - data.coords[some, 1] / 15 + 12) % 24 - 12
+            if np.mean(np.abs(hours_off) > _HOURS_FROM_SOLAR_TIME) > 0.5:
+                notes.append("the UTC offsets do not fit the longitudes; check their sign, and which column is which")
         if self.timezone and self.offset_sources and "timezone" not in self.offset_sources:
             notes.append(f"the file's own offsets are used, not {self.timezone}")
         if count := len(self.ragged_poi_lines):
@@ -153,7 +159,7 @@ class Report:
             notes.append(f"skipped {count:,} of the POI file's rows for a wrong number of fields ({where})")
         if data.categories.parent_names and (orphans := np.flatnonzero(data.categories.parent < 0)).size:
             notes.append(
-                f"no parent for {len(orphans):,} of the categories: {quoted(data.categories.names[orphans[0]])}"
+                f"no parent for {len(orphans):,} of the categories, first {quoted(data.categories.names[orphans[0]])}"
             )
         kinds = {"user": data.user_ids, "POI": data.poi_ids, "category": pa.array(data.categories.ids, pa.string())}
         for kind, ids in kinds.items():

@@ -108,9 +108,9 @@ class RowReader:
             causes.OUT_OF_RANGE: (~unplaced & ~in_range(coords), PLACE_ROLES),
             causes.NULL_ISLAND: (at_origin(coords), ()),
         }
-        self.skipped.swapped += np.count_nonzero(in_range(coords[faults[causes.OUT_OF_RANGE][0], ::-1]))
+        self.skipped.swapped += int(in_range(coords[faults[causes.OUT_OF_RANGE][0], ::-1]).sum())
         keep = self._set_aside(batch, faults, blank_at_most=timeless)
-        self.bare_stamps += np.count_nonzero(np.isnan(stamps.offset_minutes) & keep)
+        self.bare_stamps += int(np.count_nonzero(np.isnan(stamps.offset_minutes) & keep))
         self.offset_sources += np.bincount(moments.source[keep], minlength=len(OFFSET_SOURCES))
         if keep.all():
             return Rows(labels, moments.seconds, moments.offset_minutes, coords)

@@ -4,20 +4,21 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastpoi.data.table import SAMPLE_ROWS, Batch, Table, check_size
 from fastpoi.data.columns import Layout
 from fastpoi.data.delimited import READ_ERRORS, DelimitedTable
 from fastpoi.data.options import ReadOptions
+from fastpoi.data.table import SAMPLE_ROWS, Batch, Table, check_size
 from fastpoi.data.text import terminal_text
 from fastpoi.errors import InputError
 
-Source = str | PathLike[str] | pd.DataFrame | pa.Table
+Source: TypeAlias = str | PathLike[str] | pd.DataFrame | pa.Table
 _BATCH_ROWS = 1 << 20
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 

@@ -88,10 +88,11 @@ def _from_numbers(numbers: np.ndarray, unit: str | None) -> Stamps:
 
 def _from_uniform_text(text: pa.Array, unit: str | None) -> Stamps | None:
     """The quick way, for a column that is all ISO in one form, or all numbers."""
-    iso = _ISO.fullmatch(text[0].as_py()) if len(text) else None
+    first = text[0].as_py() if len(text) else ""
+    iso = _ISO.fullmatch(first)
     try:
         if iso is None:
-            return _from_numbers(as_numbers(text.cast(pa.float64())), unit)
+            return None if "e" in first.lower() else _from_numbers(as_numbers(text.cast(pa.float64())), unit)
         stamps = _from_timestamps(text.cast(pa.timestamp("us", "UTC" if iso[1] else None)))
         if not iso[1] or pc.ends_with(text, "Z").false_count == 0:
             return stamps

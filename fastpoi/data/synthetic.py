@@ -23,7 +23,8 @@ _FIRST_MIDNIGHT = 1_704_067_200 - 60 * _UTC_OFFSET_MINUTES  # 1 January 2024, lo
 _POIS_PER_DISTRICT = 100
 _KINDS_PER_PARENT = 5
 _PARENT_HOURS = {"cafe": 8.0, "work": 10.0, "food": 12.5, "shop": 15.5, "sport": 18.0, "nightlife": 21.0}
-_CHECKINS_PER_DAY = 3
+_DAYS = 365
+_CHECKINS_PER_DAY = 5
 _EXPLORE_SHARE = 0.3
 _FAVOURITES = 4  # of each user, for each parent category
 _CHUNK_ROWS = 1 << 20
@@ -70,9 +71,10 @@ def _visits(
     """The POIs and times of some users' check-ins, by user and time."""
     users, parents = len(homes), len(_PARENT_HOURS)
     user = np.repeat(np.arange(users), counts)
-    days = np.clip(counts // _CHECKINS_PER_DAY, 1, 3650)
-    first_day = (random.random(users) * np.maximum(365 - days, 0)).astype(np.int64)
-    day = first_day[user] + (random.random(len(user)) * days[user]).astype(np.int64)
+    # Everyone's days out are spread over the same year, so that a split by time finds every user on both sides.
+    days_out = np.clip(counts // _CHECKINS_PER_DAY, 1, _DAYS)[user]
+    day_out = np.floor(random.random(len(user)) * days_out) + random.random(users)[user]
+    day = (day_out * _DAYS / days_out).astype(np.int64)
     parent = random.integers(parents, size=len(user))
     early_or_late = random.normal(0, 0.7, users)
     hour = np.array(list(_PARENT_HOURS.values()))[parent] + early_or_late[user] + random.normal(0, 0.6, len(user))

@@ -13,7 +13,7 @@ from fastpoi.errors import InputError
 
 _EPOCH = datetime(1970, 1, 1)
 _MAX_OFFSET_MINUTES = 14 * 60
-_WRITTEN_OFFSET = re.compile(r"(?:UTC|GMT)? ?([+-]?)(\d\d?)(?::?([0-5]\d))?(?::00)?")
+_WRITTEN_OFFSET = re.compile(r"(?:UTC|GMT)? ?([+-]?)(\d\d|\d(?!\d)):?([0-5]\d)?(?::00)?")
 
 
 @functools.cache

@@ -1,10 +1,10 @@
 """Baselines that only count. Every POI is ranked, rank 1 is best, and ties count against the baseline.
 
 - `popular`: by training check-ins.
-- `frequent`: by the user's earlier visits; among equals, the one visited last.
+- `frequent`: by the user's earlier visits.
 - `decayed`: the same, with each visit's weight fading with its age, and heavier where it followed the current POI.
 
-The last two put the POIs that the user has not visited after the others, by popularity.
+The last two order equal scores by popularity, then by the latest visit; so unvisited POIs follow, by popularity.
 """
 
 from collections.abc import Iterator
@@ -61,10 +61,12 @@ def baseline_ranks(
         own = own_entry[target]
 
         # A first visit comes after every visited POI; `popular` has counted the more popular ones already.
-        less_popular = train_counts[place] < train_counts[wanted][target]
+        popularity, own_popularity = train_counts[place], train_counts[wanted][target]
+        less_popular = popularity < own_popularity
+        wins_tie = ~less_popular & ((popularity > own_popularity) | (last_visit >= last_visit[own]))
         first_visit_rank = popular[some] + np.bincount(target[less_popular], minlength=len(wanted))
         for name, score in (("frequent", visits), ("decayed", np.add.reduceat(weight[order], firsts))):
-            ahead = (score > score[own]) | ((score == score[own]) & (last_visit >= last_visit[own]))
+            ahead = (score > score[own]) | ((score == score[own]) & wins_tie)
             return_rank = np.bincount(target[ahead], minlength=len(wanted))
             ranks[name][some] = np.where(own_entry >= 0, return_rank, first_visit_rank)
     return ranks
