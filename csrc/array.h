@@ -1,0 +1,46 @@
+// Views of the caller's buffers, and owned scratch memory.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <new>
+
+namespace fastpoi {
+
+using std::int32_t;
+using std::int64_t;
+using std::uint32_t;
+using std::uint64_t;
+
+// Up to four dimensions. Strides count elements, and the last is 1. An absent array has no data.
+template <class T>
+struct Array {
+    T* data = nullptr;
+    int64_t shape[4] = {0, 0, 0, 0};
+    int64_t stride[4] = {0, 0, 0, 0};
+
+    explicit operator bool() const { return data != nullptr; }
+    T& operator[](int64_t i) const { return data[i]; }
+    T* at(int64_t i, int64_t j = 0, int64_t k = 0) const { return data + i * stride[0] + j * stride[1] + k * stride[2]; }
+};
+
+using Floats = Array<float>;
+using Longs = Array<int64_t>;
+
+// Uninitialised memory that starts on a cache line.
+template <class T>
+class Buffer {
+public:
+    explicit Buffer(int64_t size) : memory(static_cast<T*>(::operator new(sizeof(T) * size, std::align_val_t(64)))) {}
+    operator T*() const { return memory.get(); }
+
+private:
+    struct Free {
+        void operator()(T* memory) const { ::operator delete(memory, std::align_val_t(64)); }
+    };
+    std::unique_ptr<T, Free> memory;
+};
+
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace fastpoi

@@ -1,0 +1,31 @@
+// Every kernel, with internal linkage, for the instruction set that the including file names.
+namespace fastpoi {
+namespace {
+
+// Each header builds on those above it.
+#include "vector.h"
+#include "product.h"
+#include "dropout.h"
+#include "curve.h"
+#include "pairs.h"
+#include "scores.h"
+#include "attention.h"
+#include "bias.h"
+#include "returns.h"
+#include "dense.h"
+#include "catalogue.h"
+#include "rows.h"
+
+}  // namespace
+
+const Kernels FASTPOI_TABLE = {
+    FASTPOI_NAME,
+    attention_forward, attention_backward,
+    bias_forward, bias_backward,
+    returns_forward, returns_backward,
+    dense_forward, dense_backward,
+    scan_catalogue,
+    dot_rows, gather_rows, scatter_rows, row_adam,
+};
+
+}  // namespace fastpoi

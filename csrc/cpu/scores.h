@@ -1,0 +1,175 @@
+// score[i, j] = scale * q[i] . k[j] + bias[i, j] in base 2, and its backward pass: what attention and the return
+// head share. A tile has a row for each key and a lane for each query, so a softmax needs no sum across lanes and
+// no product pads the head size to compute scores.
+
+constexpr int MOST_QUERIES = 64, FORWARD_KEYS = 64, BACKWARD_KEYS = 48;
+
+// A task is one head of one sequence. When those are too few to share evenly, each is cut into parts, which take
+// every parts-th block of queries.
+struct Plan {
+    int64_t heads, parts, tasks;
+
+    Plan(const Scoring& scoring, int threads, bool may_cut) : heads(scoring.q.shape[1]), parts(1) {
+        int64_t whole = scoring.relation.key_spans.shape[0] * heads;
+        if (may_cut && whole > 0 && whole < 4 * threads)
+            parts = std::clamp<int64_t>(scoring.relation.query_length / 256, 1, threads / std::gcd<int64_t>(whole, threads));
+        tasks = whole * parts;
+    }
+    int64_t sequence(int64_t task) const { return task / parts / heads; }
+    int64_t head(int64_t task) const { return task / parts % heads; }
+    int64_t part(int64_t task) const { return task % parts; }
+};
+
+// The rows of one head of one sequence, by the number of a chosen slot.
+struct Rows {
+    float* first;
+    int64_t stride;
+    const int32_t* slots;
+    INLINE float* operator()(int64_t i) const { return first + slots[i] * stride; }
+};
+
+class Scores {
+public:
+    Pairs pairs;
+    const int64_t size, pitch;  // the head size, and that padded
+    Buffer<float> tile;
+    int first_query = 0, query_count = 0, width = 0;  // the current block
+
+    Scores(const Scoring& scoring, const Plan& plan, bool backward)
+        : pairs(scoring.relation, true, LOG2E, backward ? BACKWARD_KEYS * MOST_QUERIES : 0),
+          size(scoring.q.shape[3]), pitch(padded(size)), tile(FORWARD_KEYS * MOST_QUERIES),
+          scoring(scoring), plan(plan), tile_keys(backward ? BACKWARD_KEYS : FORWARD_KEYS),
+          k(scoring.relation.key_length * pitch), q_columns(pitch * MOST_QUERIES) {}
+
+    template <class Wanted>
+    void start(int64_t task, Wanted wanted_query) {
+        sequence = plan.sequence(task), head = plan.head(task), part = plan.part(task);
+        pairs.queries.gather(sequence, wanted_query);
+        pairs.keys.gather_real(sequence);
+        pairs.use_head(head);
+        pad_keys(k, scoring.k);
+    }
+    void start(int64_t task) {
+        start(task, [this](int64_t slot) { return pairs.queries.is_real(slot); });
+    }
+
+    INLINE Rows rows(const Floats& x, const Side& side, int from = 0) const {
+        float* first = scoring.relation.packed ? x.at(0, head, side.start) : x.at(sequence, head);
+        return {first, x.stride[2], side.slots + from};
+    }
+    INLINE Rows block_rows(const Floats& x) const { return rows(x, pairs.queries, first_query); }
+
+    void pad_keys(float* to, const Floats& x) const {
+        Rows from = rows(x, pairs.keys);
+        for (int j = 0; j < pairs.keys.count; j++) pad_row(to + j * pitch, from(j), size);
+    }
+    void pad_block(float* to, const Floats& x) const {
+        Rows from = block_rows(x);
+        for (int i = 0; i < query_count; i++) pad_row(to + i * pitch, from(i), size);
+    }
+    void clear_left_out(const Floats& x, const Side& side, int64_t floats) const {
+        if (part) return;
+        Rows all = rows(x, side);
+        side.each_left_out([&](int slot) { clear(all.first + slot * all.stride, floats); });
+    }
+
+    template <class Visit>
+    INLINE void each_block(Visit visit) {
+        const Side &queries = pairs.queries, &keys = pairs.keys;
+        // Narrow blocks waste less at the diagonal; wide ones read the keys less often.
+        int step = std::min(MOST_QUERIES, !scoring.causal || queries.count > 256 ? 4 * L : 2 * L);
+        lead = keys.length - queries.length;
+        seen_by_all = seen_by_any = scoring.causal ? 0 : keys.count;
+        // The short block comes first, where a query has the fewest keys.
+        for (int first = 0, stop = (queries.count - 1) % step + 1, block = 0; first < queries.count;
+             first = stop, stop += step, block++) {
+            if (block % plan.parts != part) continue;
+            first_query = first, query_count = stop - first, width = padded(query_count);
+            while (seen_by_all < keys.count && keys.slots[seen_by_all] <= queries.slots[first] + lead) seen_by_all++;
+            while (seen_by_any < keys.count && keys.slots[seen_by_any] <= queries.slots[stop - 1] + lead) seen_by_any++;
+            rows_to_columns(q_columns, block_rows(scoring.q), query_count, size, scoring.scale * LOG2E);
+            visit();
+        }
+    }
+
+    // Fills `tile` with each tile of the block's scores in turn, with -inf where a key is hidden.
+    template <bool Backward, class Visit>
+    INLINE void each_tile(Visit visit) {
+        for (int first = 0; first < seen_by_any; first += tile_keys) {
+            Tile place{first, std::min(tile_keys, seen_by_any - first), first_query, width};
+            product(place.rows, width, size, {k + first * pitch, pitch, 1}, q_columns, width, tile, width, false);
+            pairs.read_curves<true, Backward>(place, tile);
+            for (int lane = 0; lane < width; lane += L) {
+                vi last_seen = query_slots(lane) + lead;
+                for (int j = std::max(seen_by_all - first, 0); j < place.rows; j++) {
+                    float* at = tile + j * width + lane;
+                    store(at, pairs.keys.slots[first + j] <= last_seen ? load(at) : splat(-INFINITY));
+                }
+            }
+            visit(place);
+        }
+    }
+
+    INLINE vi query_slots(int lane) const { return load(pairs.queries.slots + first_query + lane); }
+
+    // value(i) for the block's queries from `lane` on, and `spare` past the last.
+    template <class Value>
+    INLINE vf gather(int lane, float spare, Value value) const {
+        float lanes[L];
+        for (int i = 0; i < L; i++) lanes[i] = lane + i < query_count ? value(lane + i) : spare;
+        return load(lanes);
+    }
+
+protected:
+    const Scoring& scoring;
+    const Plan& plan;
+    const int tile_keys;
+    Buffer<float> k, q_columns;
+    int64_t sequence = 0, head = 0, part = 0;
+    int lead = 0, seen_by_all = 0, seen_by_any = 0;
+};
+
+// Turns tiles of the scores' gradient into the gradients of q, k and the curves.
+class ScoresBackward : public Scores {
+public:
+    ScoresBackward(const Scoring& scoring, const Plan& plan, const ScoringGradients& grads)
+        : Scores(scoring, plan, true), grads(grads), q(MOST_QUERIES * pitch), dq_columns(pitch * MOST_QUERIES),
+          dk(scoring.relation.key_length * pitch) {}
+
+    template <class Visit>
+    INLINE void each_block(CurveTotals& totals, int64_t task, Visit visit) {
+        clear(dk, pairs.keys.count * pitch);
+        clear_left_out(grads.q, pairs.queries, size);
+        Scores::each_block([&] {
+            pad_block(q, scoring.q);
+            clear(dq_columns, size * width);
+            visit();
+            columns_to_rows(dq_columns, block_rows(grads.q), query_count, size, [&](int) { return splat(scoring.scale); });
+            if (pairs.keys.count > 256) pairs.flush_gradient(totals, task);
+        });
+        pairs.flush_gradient(totals, task);
+    }
+
+    void add_gradient(Tile place, const float* grad) {
+        int64_t offset = place.first_row * pitch;
+        pairs.add_gradient(place, grad);
+        product(size, width, place.rows, {k + offset, 1, pitch}, grad, width, dq_columns, width, true);
+        product(place.rows, pitch, query_count, {grad, width, 1}, q, pitch, dk + offset, pitch, true);
+    }
+
+    // Writes this task's sums for the keys. A later part adds to what the earlier ones wrote.
+    void write_keys(const Floats& to, float* sums, float scale) const {
+        Rows row = rows(to, pairs.keys);
+        clear_left_out(to, pairs.keys, size);
+        for (int j = 0; j < pairs.keys.count; j++)
+            for (int64_t c = 0; c < size; c += L) {
+                vf earlier = part ? load_first(row(j) + c, size - c) : vf{};
+                store_first(row(j) + c, earlier + load(sums + j * pitch + c) * scale, size - c);
+            }
+    }
+    void write_dk() const { write_keys(grads.k, dk, scoring.scale); }
+
+private:
+    const ScoringGradients& grads;
+    Buffer<float> q, dq_columns, dk;
+};

@@ -1,0 +1,127 @@
+// The CPU kernels' arguments. One source, in cpu/, is built once for each instruction set.
+#pragma once
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+#include "array.h"
+#include "parallel.h"
+
+namespace fastpoi {
+
+// The layouts of fastpoi.Trajectory.
+enum Plane { DAY, SECOND, X, Y, Z, REAL };
+enum Span { START, LENGTH, FIRST, STOP };
+
+// Curves that a score can carry. Only the return head has STEPS.
+enum Term { TIME, DISTANCE, DAILY, STEPS, TERMS };
+
+struct Relation {
+    Floats query_planes, key_planes;  // [6, slots]
+    Longs query_spans, key_spans;     // [B, 5]
+    Floats curves[TERMS];             // [H, K]
+    double time_unit, distance_unit;
+    int64_t query_length, key_length;
+    bool packed;
+};
+
+struct CurveGradients {
+    Floats curves[TERMS];
+};
+
+struct Dropout {
+    uint64_t seed;
+    double p;
+};
+
+// What attention and the return head share. Tensors are [B, H, n, d], or [1, H, total, d] when packed.
+struct Scoring {
+    Floats q, k;
+    Relation relation;
+    bool causal;
+    float scale;
+};
+
+struct ScoringGradients {
+    Floats q, k;
+    CurveGradients relation;
+};
+
+struct Attention {
+    Scoring scoring;
+    Floats v, out, lse;
+    Dropout dropout;
+};
+
+struct Returns {
+    Scoring scoring;
+    Floats match_weights;           // [1, H, total, F]
+    Longs query_codes, key_codes;   // [F, total]
+    Longs pois, targets;            // [total]; a negative target asks for nothing
+    Floats lse;                     // [2, H, total]: over all keys, and over the target's
+};
+
+struct Dense {
+    Floats x, weight, bias, norm_weight, norm_bias, residual, out;
+    float eps;
+    bool relu;
+    Dropout dropout;
+};
+
+struct DenseGradients {
+    Floats x, weight, bias, norm_weight, norm_bias;
+};
+
+struct Catalogue {
+    Floats query, table, bias;  // [R, d], [P, d], [P]
+    Floats anchors, points;     // [3, R], [3, P] unit vectors
+    Floats curve;               // [1, K]
+    double unit;
+    Longs exclude, targets;  // [R, E] padded with -1; [R]
+    Floats bars;             // [R], in place of targets
+    Floats top_scores, lse;  // results, each optional
+    Longs top_ids, counts;
+};
+
+// Sorts best first.
+struct Candidate {
+    float score;
+    int32_t id;
+    bool operator<(Candidate other) const { return score > other.score || (score == other.score && id < other.id); }
+};
+
+struct RowAdam {
+    Floats table, moments, grad;  // [P, d], [P, 2, d], [R, d]
+    Longs rows;                   // [R], distinct
+    float step_size, beta1, beta2, variance_scale, eps, shrink;
+};
+
+struct Kernels {
+    const char* name;
+    void (*attention_forward)(const Attention&, int threads);
+    void (*attention_backward)(const Attention&, Floats grad, const ScoringGradients&, Floats dv, int threads);
+    void (*bias_forward)(const Relation&, Floats out, int threads);
+    void (*bias_backward)(const Relation&, Floats grad, const CurveGradients&, int threads);
+    void (*returns_forward)(const Returns&, int threads);
+    void (*returns_backward)(const Returns&, Floats grad, const ScoringGradients&, Floats dweights, int threads);
+    void (*dense_forward)(const Dense&, int threads);
+    void (*dense_backward)(const Dense&, Floats grad, const DenseGradients&, int threads);
+    void (*scan_catalogue)(const Catalogue&, int threads);
+    void (*dot_rows)(Floats query, Floats table, Longs ids, Floats out, int threads);
+    void (*gather_rows)(Floats table, Longs ids, Floats weights, Floats out, int threads);
+    void (*scatter_rows)(Floats from, Longs ids, Floats weights, Floats table, int threads);
+    void (*row_adam)(const RowAdam&, int threads);
+};
+
+extern const Kernels baseline_kernels;
+#ifdef __x86_64__
+extern const Kernels avx2_kernels, avx512_kernels;
+#endif
+
+}  // namespace fastpoi
