@@ -1,0 +1,24 @@
+"""Drop-in modules and losses."""
+
+from fastpoi.nn.attention import RelationAttention
+from fastpoi.nn.bias import RelationBias
+from fastpoi.nn.catalogue import CatalogueScorer
+from fastpoi.nn.encoder import IntervalEncoderLayer
+from fastpoi.nn.geography import GeographyEncoder
+from fastpoi.nn.losses import BinaryCrossEntropyLoss, BPRLoss, BPRMaxLoss, SampledSoftmaxLoss
+from fastpoi.nn.returns import ReturnHead
+from fastpoi.nn.sampler import NegativeSampler
+
+__all__ = [
+    "BPRLoss",
+    "BPRMaxLoss",
+    "BinaryCrossEntropyLoss",
+    "CatalogueScorer",
+    "GeographyEncoder",
+    "IntervalEncoderLayer",
+    "NegativeSampler",
+    "RelationAttention",
+    "RelationBias",
+    "ReturnHead",
+    "SampledSoftmaxLoss",
+]

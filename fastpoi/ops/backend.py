@@ -9,15 +9,15 @@ from torch import Tensor
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def choose_backend(backend: str, device: torch.device, dtype: torch.dtype, *, has_triton: bool = True) -> str:
+def choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     """Resolve "auto", and refuse a named back end that cannot serve. Nothing falls back silently."""
-    names = ("auto", "triton", "cpp", "reference") if has_triton else ("auto", "cpp", "reference")
+    names = ("auto", "triton", "cpp", "reference")
     if backend not in names:
         raise ValueError(f"backend is {backend!r}; pass one of {', '.join(names)}")
     if backend == "auto":
         if dtype in KERNEL_DTYPES and device.type == "cpu":
             return "cpp"
-        return "triton" if dtype in KERNEL_DTYPES and device.type == "cuda" and has_triton else "reference"
+        return "triton" if dtype in KERNEL_DTYPES and device.type == "cuda" else "reference"
     if backend != "reference" and dtype not in KERNEL_DTYPES:
         raise TypeError(f"backend {backend!r} cannot take {dtype}; pass float32, or backend='reference'")
     if backend == "cpp" and device.type != "cpu":
@@ -36,3 +36,8 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
 def launchers(backend: str) -> ModuleType:
     """The module whose functions fill an op's buffers. Triton loads at its first use."""
     return import_module("fastpoi.kernels.launch" if backend == "triton" else "fastpoi.ops.cpu")
+
+
+def is_cpu_float32(*tensors: Tensor | None) -> bool:
+    """Whether an op that has only a C++ kernel can use it. Elsewhere such an op is plain PyTorch."""
+    return all(x is None or (x.is_cpu and x.dtype == torch.float32) for x in tensors)

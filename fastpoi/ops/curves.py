@@ -25,6 +25,14 @@ class Curve(NamedTuple):
     unit: float
 
 
+class Curves(NamedTuple):
+    """The `time`, `distance` and `daily` arguments of the ops."""
+
+    time: Curve | None = None
+    distance: Curve | None = None
+    daily: Tensor | None = None
+
+
 def check_values(name: str, values: Tensor, knots: range, device: torch.device) -> None:
     """Raise unless `values` is a floating-point [H, K] on `device`, with K in `knots`."""
     if not isinstance(values, Tensor) or not values.is_floating_point():

@@ -180,6 +180,14 @@ class Trajectory:
         target = torch.device(device)
         return self._map(lambda tensor: tensor.to(target, non_blocking=non_blocking))
 
+    def take(self, index: Tensor) -> Trajectory:
+        """From a packed trajectory, the [B, n] batch of the check-ins that `index` numbers."""
+        rows, n = index.shape
+        start = torch.arange(rows, device=index.device) * n
+        length = torch.full_like(start, n)
+        spans = torch.stack([start, length, torch.zeros_like(start), length, length], 1)
+        return self._assemble(self.planes[:, 0, index], spans, self.has_coords, None)
+
     def pin_memory(self) -> Trajectory:
         """A copy in pinned memory; DataLoader calls this."""
         return self._map(Tensor.pin_memory)

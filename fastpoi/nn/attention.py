@@ -1,0 +1,123 @@
+"""Multi-head attention that knows when and where each check-in happened."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from fastpoi.nn.bias import RelationBias, has_coords
+from fastpoi.ops.attention import relation_attention
+from fastpoi.ops.curves import Curves
+from fastpoi.ops.dense import dense
+from fastpoi.ops.trajectory import Trajectory
+
+
+def clear_padding(name: str, x: Tensor, trajectory: Trajectory, size: int) -> Tensor:
+    """`x` with zeros at padding. A product with the mask would let a NaN there reach the weights' gradients."""
+    has_coords(trajectory)
+    if x.shape != (*trajectory.shape, size) or x.device != trajectory.device:
+        raise ValueError(
+            f"{name} is {list(x.shape)} on {x.device}; its trajectory and the module call for "
+            f"{[*trajectory.shape, size]} on {trajectory.device}, batch first"
+        )
+    return x if trajectory.is_packed else x.where(trajectory.mask[..., None], 0)
+
+
+class RelationAttention(nn.Module):
+    """`nn.MultiheadAttention` with learned curves of time and distance in its scores. The weights have its names.
+
+    Args:
+        causal: a query sees only its own and earlier slots.
+        relation: the curves; by default 16 knots of time and of distance for each head.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        *,
+        batch_first: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        causal: bool = True,
+        relation: RelationBias | None = None,
+    ) -> None:
+        super().__init__()
+        if not batch_first:
+            raise ValueError("batch_first is False, but inputs are always [B, n, d] or packed; transpose them")
+        if num_heads < 1 or embed_dim < 1 or embed_dim % num_heads:
+            raise ValueError(f"embed_dim is {embed_dim}; it must be a positive multiple of num_heads, {num_heads}")
+        self.embed_dim, self.num_heads, self.dropout, self.causal = embed_dim, num_heads, dropout, causal
+        weight = torch.empty(3 * embed_dim, embed_dim, device=device, dtype=dtype)
+        self.in_proj_weight = nn.Parameter(nn.init.xavier_uniform_(weight))
+        self.in_proj_bias = nn.Parameter(weight.new_zeros(3 * embed_dim)) if bias else None
+        self.out_proj = nn.Linear(embed_dim, embed_dim, bias, device, dtype)
+        if bias:
+            nn.init.zeros_(self.out_proj.bias)
+        self.relation = RelationBias(num_heads, device=device, dtype=dtype) if relation is None else relation
+
+    @classmethod
+    def from_torch(
+        cls, module: nn.MultiheadAttention, *, causal: bool = True, relation: RelationBias | None = None
+    ) -> RelationAttention:
+        """A copy of `module`'s weights and settings. It takes batch-first input, whatever `module` took."""
+        if not isinstance(module, nn.MultiheadAttention):
+            raise TypeError(f"module is a {type(module).__name__}; pass an nn.MultiheadAttention")
+        if module.in_proj_weight is None or module.bias_k is not None or module.add_zero_attn:
+            raise ValueError("module uses kdim, vdim, add_bias_kv or add_zero_attn, which RelationAttention lacks")
+        weight, bias = module.in_proj_weight, module.in_proj_bias is not None
+        settings = module.embed_dim, module.num_heads, module.dropout, bias
+        made = cls(*settings, device=weight.device, dtype=weight.dtype, causal=causal, relation=relation)
+        made.load_state_dict(module.state_dict(), strict=False)
+        for name, parameter in module.named_parameters():
+            made.get_parameter(name).requires_grad_(parameter.requires_grad)
+        return made.train(module.training)
+
+    def forward(
+        self,
+        x: Tensor,
+        trajectory: Trajectory,
+        *,
+        query: Tensor | None = None,
+        query_trajectory: Trajectory | None = None,
+    ) -> Tensor:
+        """`x` is [B, n, d] or packed [total, d], and gives the keys and values. Padded rows come out zero.
+
+        `query` is `x` by default, and `query_trajectory` is `trajectory`.
+        """
+        own = trajectory if query_trajectory is None else query_trajectory
+        x = clear_padding("x", x, trajectory, self.embed_dim)
+        if query is not None or query_trajectory is not None:
+            query = clear_padding("query", x if query is None else query, own, self.embed_dim)
+        mixed = self.mix(*self.project(x, query), trajectory, query_trajectory)
+        return clear_padding("the output", dense(mixed, self.out_proj.weight, self.out_proj.bias), own, self.embed_dim)
+
+    def project(self, x: Tensor, query: Tensor | None = None, norm: nn.LayerNorm | None = None) -> tuple[Tensor, ...]:
+        """Queries, keys and values [..., H, d / H], of `norm(x)` if a norm is given."""
+        weight, bias, size = self.in_proj_weight, self.in_proj_bias, self.embed_dim
+        heads = (self.num_heads, size // self.num_heads)
+        if query is None:
+            return dense(x, weight, bias, norm=norm).unflatten(-1, (3, *heads)).unbind(-3)
+        q = dense(query, weight[:size], None if bias is None else bias[:size], norm=norm)
+        kv = dense(x, weight[size:], None if bias is None else bias[size:], norm=norm)
+        return q.unflatten(-1, heads), *kv.unflatten(-1, (2, *heads)).unbind(-3)
+
+    def mix(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        trajectory: Trajectory,
+        query_trajectory: Trajectory | None = None,
+        curves: Curves | None = None,
+    ) -> Tensor:
+        """The heads' outputs [..., d], before the output projection."""
+        if curves is None:
+            curves = self.relation.curves(trajectory.has_coords)
+        if not trajectory.is_packed:
+            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        dropout_p = self.dropout if self.training else 0.0
+        out = relation_attention(q, k, v, trajectory, *curves, query_trajectory, self.causal, dropout_p)
+        return (out if trajectory.is_packed else out.transpose(1, 2)).flatten(-2)

@@ -1,0 +1,66 @@
+"""The module that owns the curves."""
+
+import torch
+from torch import Tensor, nn
+
+from fastpoi.ops.bias import relation_bias
+from fastpoi.ops.curves import HOURS, Curve, Curves, check_curve
+from fastpoi.ops.trajectory import Trajectory
+
+
+class RelationBias(nn.Module):
+    """Learnable curves over time gap, distance and time-of-day gap, one for each head. They start at zero.
+
+    Args:
+        num_heads: rows of each curve; 1 shares them between any number of heads.
+        time_knots, distance_knots: 2 to 16, or 0 for no such curve. Knot k lies at unit * (2**k - 1).
+        daily: also learn 24 values over the gap modulo 24 hours.
+    """
+
+    def __init__(
+        self,
+        num_heads: int = 1,
+        time_knots: int = 16,
+        time_unit_seconds: float = 900.0,
+        distance_knots: int = 16,
+        distance_unit_km: float = 0.05,
+        daily: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+
+        def zeros(knots: int) -> nn.Parameter | None:
+            return nn.Parameter(torch.zeros(num_heads, knots, device=device, dtype=dtype)) if knots else None
+
+        self.time, self.distance, self.daily = zeros(time_knots), zeros(distance_knots), zeros(HOURS * daily)
+        self.time_unit_seconds, self.distance_unit_km = time_unit_seconds, distance_unit_km
+        for name, curve in zip(("time", "distance"), self.curves()[:2], strict=True):
+            if curve is not None:
+                check_curve(name, curve, curve.values.device)
+
+    def curves(self, has_coords: bool = True) -> Curves:
+        """The ops' arguments. Without coordinates the distance curve is left out."""
+        time: Tensor | None = self.time
+        distance: Tensor | None = self.distance
+        if not has_coords and distance is not None and time is not None:
+            # DistributedDataParallel fails on a parameter that gets no gradient.
+            time, distance = time + 0 * distance.sum(), None
+        return Curves(
+            None if time is None else Curve(time, self.time_unit_seconds),
+            None if distance is None else Curve(distance, self.distance_unit_km),
+            self.daily,
+        )
+
+    def forward(self, trajectory: Trajectory, query_trajectory: Trajectory | None = None) -> Tensor:
+        """The dense [B, H, n_q, n] bias: not causal, and zero at padding."""
+        return relation_bias(trajectory, *self.curves(has_coords(trajectory)), query_trajectory)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={list(values.shape)}" for name, values in self.named_parameters())
+
+
+def has_coords(trajectory: Trajectory) -> bool:
+    if not isinstance(trajectory, Trajectory):
+        raise TypeError(f"trajectory is a {type(trajectory).__name__}; pass Trajectory(times, coords)")
+    return trajectory.has_coords

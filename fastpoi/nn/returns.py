@@ -1,0 +1,80 @@
+"""A head that predicts returns to the user's own places."""
+
+import torch
+from torch import Tensor, nn
+
+from fastpoi.nn.bias import RelationBias
+from fastpoi.ops.curves import MAX_KNOTS
+from fastpoi.ops.dense import dense
+from fastpoi.ops.returns import ReturnInputs, pair_scores, return_log_share
+from fastpoi.ops.trajectory import Trajectory
+
+
+class ReturnHead(nn.Module):
+    """Attention over a packed history whose weights, summed for each POI, are the chance of going back there.
+
+    Each head scores a past check-in by a small content term, by curves over time gap, distance, time-of-day gap and
+    steps back, and by `num_matches` flags whose weights the query sets. A flag is raised where the query's code
+    equals the key's: for "followed the current POI", pass each check-in's POI and each one's predecessor.
+    A gate shares the probability between the heads and "somewhere new".
+    """
+
+    def __init__(
+        self, embed_dim: int, num_heads: int, num_matches: int, head_dim: int = 16, dropout: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.num_heads, self.dropout = num_heads, dropout
+        self.norm = nn.LayerNorm(embed_dim)
+        self.content = nn.Linear(embed_dim, 2 * num_heads * head_dim)
+        self.control = nn.Linear(embed_dim, num_heads * num_matches + num_heads + 1)
+        self.relation = RelationBias(num_heads, daily=True)
+        # The heads start with different memories, or they would stay alike.
+        self.steps = nn.Parameter(-torch.linspace(0, 0.7, num_heads)[:, None] * torch.arange(MAX_KNOTS))
+        self.match_bias = nn.Parameter(torch.zeros(num_heads, num_matches))
+        with torch.no_grad():
+            self.content.weight.mul_(0.3)
+            self.control.weight.mul_(0.1)
+
+    def forward(
+        self,
+        x: Tensor,
+        trajectory: Trajectory,
+        codes: Tensor,
+        pois: Tensor,
+        targets: Tensor,
+        query_trajectory: Trajectory | None = None,
+    ) -> Tensor:
+        """[T] log-probabilities of returning to `targets`, or of going somewhere new where a target is -1.
+
+        `x` is [T, d], `codes` int64 [2, num_matches, T] (the queries', then the keys') and `pois` [T].
+        """
+        inputs, gate = self._inputs(x, trajectory, codes, query_trajectory)
+        returning = (gate[:, 1:] + return_log_share(inputs, pois, targets)).logsumexp(1)
+        return returning.where(targets >= 0, gate[:, 0])
+
+    def predict(
+        self, x: Tensor, trajectory: Trajectory, codes: Tensor, keys: Tensor, query_trajectory: Trajectory | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """For the check-ins numbered `keys` [B, n], of which the last asks: the chance [B, n] of going back to each,
+        and the log-probability [B] of going somewhere new. Keys before the sequence's start get zero."""
+        inputs, gate = self._inputs(x, trajectory, codes, query_trajectory)
+        gate = gate[keys[:, -1]]
+        weights = pair_scores(inputs, keys[:, -1:], keys)[:, :, 0].softmax(-1)
+        return (weights * gate[:, 1:, None].exp()).sum(1), gate[:, 0]
+
+    def _inputs(
+        self, x: Tensor, trajectory: Trajectory, codes: Tensor, query_trajectory: Trajectory | None
+    ) -> tuple[ReturnInputs, Tensor]:
+        heads, dropout_p = self.num_heads, self.dropout if self.training else 0.0
+        content = dense(x, self.content.weight, self.content.bias, norm=self.norm, dropout_p=dropout_p)
+        q, k = content.unflatten(1, (2, heads, -1)).unbind(1)
+        bias = self.control.bias + nn.functional.pad(self.match_bias.flatten(), (0, heads + 1))
+        weights, gate = dense(x, self.control.weight, bias, norm=self.norm).split(
+            [self.match_bias.numel(), heads + 1], 1
+        )
+        queries = trajectory if query_trajectory is None else query_trajectory
+        curves = self.relation.curves(trajectory.has_coords)
+        inputs = ReturnInputs(
+            q, k, weights.unflatten(1, (heads, -1)), codes[0], codes[1], trajectory, queries, curves, self.steps
+        )
+        return inputs, gate.to(self.steps.dtype).log_softmax(1)
