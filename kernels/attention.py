@@ -76,7 +76,7 @@ def forward_kernel(
     queries, keys = open_side(relation.queries, sequence, packed), open_side(relation.keys, sequence, packed)
     lowest, slots, real, homes, stored = own_slots(queries, block, P)
     k_rows, v_rows = open_rows(k, strides[1], keys, head, P), open_rows(v, strides[2], keys, head, P)
-    q_tile = load_rows(open_rows(q, strides[0], queries, head, P), slots, real, P)
+    q_tile = load_rows(open_rows(q, strides[0], queries, head, P), lowest, real, P)
     points = load_points(queries, slots, real, 1)
     tables = load_tables(relation.curves, head, LOG2_E, P)
     if P.dropout:
@@ -85,17 +85,17 @@ def forward_kernel(
 
     # A finite floor, so that a row that has seen no key yet never computes inf - inf.
     peak = tl.full([P.own], -3e38, tl.float32)
-    mass = tl.zeros([P.own], tl.float32)
-    total = tl.zeros([P.own, P.width], tl.float32)
+    mass = tl.full([P.own], 0.0, tl.float32)
+    total = tl.full([P.own, P.width], 0.0, tl.float32)
     schedule = key_schedule(queries, keys, lowest, P)
     for edge in tl.static_range(2):
         tiles = count_tiles(schedule, edge)
         if tiles > 0:
             tl.assume(tiles > 0)
             for tile in range(tiles):
-                columns, present = visit(keys, schedule, tile, edge, P)
+                corner, columns, present = visit(keys, schedule, tile, edge, P)
                 positions = find_positions(points, load_points(keys, columns, present, 0), relation.rates, P)
-                scores = _scores(q_tile, load_rows(k_rows, columns, present, P), scale, tables, positions, P)
+                scores = _scores(q_tile, load_rows(k_rows, corner, present, P), scale, tables, positions, P)
                 if edge:
                     scores = _hide(scores, present, slots[:, None], columns[None, :], keys.length - queries.length, P)
                 new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -105,7 +105,7 @@ def forward_kernel(
                     weights = tl.where(
                         kept(row_keys, slot_keys(stream, columns, KEY), reveal(dropout.threshold)), weights, 0.0
                     )
-                total = product(weights, load_rows(v_rows, columns, present, P), total * decay[:, None], P)
+                total = product(weights, load_rows(v_rows, corner, present, P), total * decay[:, None], P)
 
     live = real & (mass != 0)
     mass = tl.where(live, mass, 1.0)
@@ -141,9 +141,9 @@ def query_gradient_kernel(
     queries, keys = open_side(relation.queries, sequence, packed), open_side(relation.keys, sequence, packed)
     lowest, slots, real, homes, stored = own_slots(queries, block, P)
     k_rows, v_rows = open_rows(k, strides[1], keys, head, P), open_rows(v, strides[2], keys, head, P)
-    q_tile = load_rows(open_rows(q, strides[0], queries, head, P), slots, real, P)
-    out_tile = load_rows(open_rows(out, strides[3], queries, head, P), slots, real, P)
-    grad_tile = load_rows(open_rows(grad, strides[4], queries, head, P), slots, real, P)
+    q_tile = load_rows(open_rows(q, strides[0], queries, head, P), lowest, real, P)
+    out_tile = load_rows(open_rows(out, strides[3], queries, head, P), lowest, real, P)
+    grad_tile = load_rows(open_rows(grad, strides[4], queries, head, P), lowest, real, P)
     offset = head * queries.total + queries.start
     row_lse = tl.load(lse + offset + slots, mask=real, other=INFINITY)
     # Dropout's gain is taken out of delta here, and put back once after the loops.
@@ -155,7 +155,7 @@ def query_gradient_kernel(
         stream = open_stream(dropout.seed, sequence, head)
         row_keys = slot_keys(stream, slots, QUERY)
 
-    total = tl.zeros([P.own, P.width], tl.float32)
+    total = tl.full([P.own, P.width], 0.0, tl.float32)
     sums = zero_sums(P)
     schedule = key_schedule(queries, keys, lowest, P)
     for edge in tl.static_range(2):
@@ -163,13 +163,13 @@ def query_gradient_kernel(
         if tiles > 0:
             tl.assume(tiles > 0)
             for tile in range(tiles):
-                columns, present = visit(keys, schedule, tile, edge, P)
-                k_tile = load_rows(k_rows, columns, present, P)
+                corner, columns, present = visit(keys, schedule, tile, edge, P)
+                k_tile = load_rows(k_rows, corner, present, P)
                 positions = find_positions(points, load_points(keys, columns, present, 0), relation.rates, P)
                 scores = _scores(q_tile, k_tile, scale, tables, positions, P)
                 if edge:
                     scores = _hide(scores, present, slots[:, None], columns[None, :], keys.length - queries.length, P)
-                dweights = product(grad_tile, tl.trans(load_rows(v_rows, columns, present, P)), None, P)
+                dweights = product(grad_tile, tl.trans(load_rows(v_rows, corner, present, P)), None, P)
                 if P.dropout:
                     dweights = tl.where(
                         kept(row_keys, slot_keys(stream, columns, KEY), reveal(dropout.threshold)), dweights, 0.0
@@ -208,8 +208,8 @@ def key_gradient_kernel(
     queries, keys = open_side(relation.queries, sequence, packed), open_side(relation.keys, sequence, packed)
     lowest, slots, real, homes, stored = own_slots(keys, block, P)
     q_rows, grad_rows = open_rows(q, strides[0], queries, head, P), open_rows(grad, strides[3], queries, head, P)
-    k_tile = load_rows(open_rows(k, strides[1], keys, head, P), slots, real, P)
-    v_tile = load_rows(open_rows(v, strides[2], keys, head, P), slots, real, P)
+    k_tile = load_rows(open_rows(k, strides[1], keys, head, P), lowest, real, P)
+    v_tile = load_rows(open_rows(v, strides[2], keys, head, P), lowest, real, P)
     offset = head * queries.total + queries.start
     points = load_points(keys, slots, real, 1)
     tables = load_tables(relation.curves, head, LOG2_E, P)
@@ -217,16 +217,16 @@ def key_gradient_kernel(
         stream = open_stream(dropout.seed, sequence, head)
         row_keys = slot_keys(stream, slots, KEY)
 
-    k_total = tl.zeros([P.own, P.width], tl.float32)
-    v_total = tl.zeros([P.own, P.width], tl.float32)
+    k_total = tl.full([P.own, P.width], 0.0, tl.float32)
+    v_total = tl.full([P.own, P.width], 0.0, tl.float32)
     schedule = query_schedule(queries, keys, lowest, P)
     for edge in tl.static_range(2):
         tiles = count_tiles(schedule, edge)
         if tiles > 0:
             tl.assume(tiles > 0)
             for tile in range(tiles):
-                columns, present = visit(queries, schedule, tile, edge, P)
-                q_tile, grad_tile = load_rows(q_rows, columns, present, P), load_rows(grad_rows, columns, present, P)
+                corner, columns, present = visit(queries, schedule, tile, edge, P)
+                q_tile, grad_tile = load_rows(q_rows, corner, present, P), load_rows(grad_rows, corner, present, P)
                 positions = find_positions(load_points(queries, columns, present, 0), points, relation.rates, P)
                 scores = _scores(k_tile, q_tile, scale, tables, positions, P)
                 if edge:

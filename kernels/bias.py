@@ -34,7 +34,7 @@ def forward_kernel(out: tl.tensor, strides: tl.tuple, relation: tl.tuple, layout
     any_real = tl.max(real.to(tl.int32)) > 0
     for start in range(0, length, P.step):
         columns = start + tl.arange(0, P.step)
-        bias = tl.zeros([P.own, P.step], tl.float32)
+        bias = tl.full([P.own, P.step], 0.0, tl.float32)
         if any_real & (start < keys.stop) & (start + P.step > keys.first):
             present = is_real(keys, columns)
             positions = find_positions(points, load_points(keys, columns, present, 0), relation.rates, P)

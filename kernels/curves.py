@@ -129,9 +129,9 @@ def add_bias(total: tl.tensor, tables: tl.tuple, positions: tl.tuple, P: tl.cons
 def zero_sums(P: tl.constexpr) -> tuple:
     """Each row's gradient of each knot. Rows stay apart until the end, so that warps need not meet for a sum."""
     return (
-        tl.zeros([P.own, _entries(P.time_knots)], tl.float32),
-        tl.zeros([P.own, _entries(P.distance_knots)], tl.float32),
-        tl.zeros([P.own, _entries(P.daily_knots)], tl.float32),
+        tl.full([P.own, _entries(P.time_knots)], 0.0, tl.float32),
+        tl.full([P.own, _entries(P.distance_knots)], 0.0, tl.float32),
+        tl.full([P.own, _entries(P.daily_knots)], 0.0, tl.float32),
     )
 
 

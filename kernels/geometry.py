@@ -1,13 +1,20 @@
 """Time gaps, distances and times of day for a tile of pairs, from the planes of a prepared trajectory."""
 
-import math
 
+import numpy as np
 import triton
 import triton.language as tl
+from numpy.polynomial import Chebyshev, Polynomial
 
 DAY_SECONDS = tl.constexpr(86_400.0)
 EARTH_RADIUS_KM = tl.constexpr(6371.0088)
-PI = tl.constexpr(math.pi)
+
+# Arc over chord on the unit sphere, highest power first. Nearby it is the arcsine's series in the chord's square.
+NEAR_RATIO = tl.constexpr((3 / 640, 1 / 24, 1.0))
+# The series crawls for long arcs. As a function of the chord to the antipode, the ratio is smooth everywhere, and
+# its Chebyshev interpolant is right to 0.0001%.
+_FAR_FIT = Chebyshev.interpolate(lambda other: 2 * np.arccos(other / 2) / np.sqrt(4 - other**2), 7, domain=[0, 2])
+FAR_RATIO = tl.constexpr(tuple(_FAR_FIT.convert(kind=Polynomial).coef[::-1].tolist()))
 
 
 @triton.jit
@@ -37,32 +44,21 @@ def daily_seconds(query: tl.tuple, key: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _arc_over_chord(square: tl.tensor, factor: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
-    """factor * 2 asin(c / 2) / c by its series in `square` = c * c. The coefficients are hoisted out of the loops."""
-    total = factor * _coefficient(TERMS - 1)
-    for power in tl.static_range(TERMS - 2, -1, -1):
-        total = total * square + factor * _coefficient(power)
+def _polynomial(x: tl.tensor, factor: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
+    """`factor` goes into the coefficients, outside the loops, so it costs a pair nothing."""
+    total = factor * COEFFICIENTS[0]
+    for index in tl.static_range(1, len(COEFFICIENTS)):
+        total = tl.fma(total, x, factor * COEFFICIENTS[index])
     return total
-
-
-@triton.constexpr_function
-def _coefficient(power: int) -> float:
-    return math.comb(2 * power, power) / (16**power * (2 * power + 1))
 
 
 @triton.jit
 def scaled_km(query: tl.tuple, key: tl.tuple, per_km: tl.tensor, FAR: tl.constexpr) -> tl.tensor:
     """per_km * the great-circle distance. Unless FAR, it is only a rising lower bound past NEAR_KM."""
     x, y, z = query[2] - key[2], query[3] - key[3], query[4] - key[4]
-    square = x * x + y * y + z * z
-    chord = tl.sqrt(square)
-    per_radian = per_km * EARTH_RADIUS_KM
+    square = tl.fma(x, x, tl.fma(y, y, z * z))
     if FAR:
-        # The series is slow past a chord of 1. There, arc(c) = pi - 2 arc(sqrt(2 - c)).
-        wide = square > 1
-        square = tl.where(wide, tl.maximum(2 - chord, 0.0), square)
-        arc = tl.sqrt(square) * _arc_over_chord(square, 1.0, 8)
-        scaled = tl.where(wide, PI - 2 * arc, arc) * per_radian
+        ratio = _polynomial(tl.sqrt(tl.abs(4 - square)), per_km * EARTH_RADIUS_KM, FAR_RATIO)
     else:
-        scaled = chord * _arc_over_chord(square, per_radian, 3)
-    return scaled
+        ratio = _polynomial(square, per_km * EARTH_RADIUS_KM, NEAR_RATIO)
+    return tl.sqrt(square) * ratio

@@ -20,6 +20,8 @@ from fastpoi.kernels import attention, bias
 from fastpoi.kernels.plan import ATTENTION_TILINGS, BIAS_TILING, NEAR_KM, Plan, Tiling
 from fastpoi.kernels.tiles import INTERPRETED, conceal
 
+MAX_ROW_STRIDE = 2**23  # offsets within a tile have 32 bits
+
 
 class Relation(Protocol):
     """What the launchers read of fastpoi.ops.relation.Relation."""
@@ -130,7 +132,7 @@ def _vector(x: Tensor) -> int:
 def _aligned(x: Tensor) -> Tensor:
     """`x`, copied if its rows cannot be read in whole vectors. So a layout never selects another binary."""
     vector = _vector(x)
-    adjacent = x.stride(3) == 1 or x.shape[3] == 1
+    adjacent = (x.stride(3) == 1 or x.shape[3] == 1) and x.stride(2) <= MAX_ROW_STRIDE
     if adjacent and math.gcd(*x.stride()[:3]) % vector == 0 and x.data_ptr() % (vector * x.element_size()) == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)

@@ -121,45 +121,47 @@ def count_tiles(schedule: tl.tuple, EDGE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def visit(side: tl.tuple, schedule: tl.tuple, tile: tl.tensor, EDGE: tl.constexpr, P: tl.constexpr) -> tuple:
-    """(slots, which are real) of the `tile`-th edge or inner tile. An inner tile's mask is a constant, and folds."""
+    """(lowest slot, slots, which are real) of the `tile`-th edge or inner tile. An inner tile's mask folds away."""
     start, before, inner, _ = schedule
-    if EDGE:
-        slots = start + tl.where(tile < before, tile, tile + inner) * P.step + tl.arange(0, P.step)
-        real = is_real(side, slots)
-    else:
-        slots = start + (before + tile) * P.step + tl.arange(0, P.step)
-        real = tl.full([P.step], True, tl.int1)
-    return slots, real
+    lowest = start + (tl.where(tile < before, tile, tile + inner) if EDGE else before + tile) * P.step
+    slots = lowest + tl.arange(0, P.step)
+    return lowest, slots, is_real(side, slots) if EDGE else tl.full([P.step], True, tl.int1)
 
 
 @triton.jit
 def open_rows(tensor: tl.tensor, strides: tl.tuple, side: tl.tuple, head: tl.tensor, P: tl.constexpr) -> tuple:
-    """(pointer, row stride) of one sequence and head. Strides come in vectors, which proves their alignment."""
-    base = tensor + (side.origin * reveal(strides[0]) + head * reveal(strides[1])) * P.vector
-    base = tl.multiple_of(base, P.vector * tensor.dtype.element_ty.primitive_bitwidth // 8)
-    return base, reveal(strides[2]) * P.vector
+    """(tensor, offset, row stride) of one sequence and head. Strides come in vectors, which proves their alignment."""
+    offset = (side.origin * reveal(strides[0]) + head * reveal(strides[1])) * P.vector
+    return tensor, offset, reveal(strides[2]) * P.vector
 
 
 @triton.jit
-def _address(rows: tl.tuple, slots: tl.tensor, wanted: tl.tensor, P: tl.constexpr) -> tuple:
-    channels = tl.arange(0, P.width)[None, :]
+def _row_pointer(rows: tl.tuple, slot: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """With the alignment that the launcher ensures. The hint is lost unless it is on the last scalar addition."""
+    pointer = rows[0] + (rows[1] + slot * rows[2])
+    return tl.multiple_of(pointer, P.vector * pointer.dtype.element_ty.primitive_bitwidth // 8)
+
+
+@triton.jit
+def _tile_mask(wanted: tl.tensor, P: tl.constexpr) -> tl.tensor:
     mask = wanted[:, None]
     if P.size < P.width:
-        mask = mask & (channels < P.size)
-    return rows[0] + slots[:, None] * rows[1] + channels, mask
+        mask = mask & (tl.arange(0, P.width) < P.size)[None, :]
+    return mask
 
 
 @triton.jit
-def load_rows(rows: tl.tuple, slots: tl.tensor, real: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """[slots, width]. Padding is never read, so a NaN there goes nowhere."""
-    pointers, mask = _address(rows, slots, real, P)
-    return tl.load(pointers, mask=mask, other=0.0)
+def load_rows(rows: tl.tuple, lowest: tl.tensor, real: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The rows from slot `lowest`, [len(real), width]. Padding is never read, so a NaN there goes nowhere."""
+    # Only the tile's corner needs 64 bits: the launcher bounds the row stride.
+    within = tl.arange(0, real.shape[0])[:, None] * rows[2].to(tl.int32) + tl.arange(0, P.width)[None, :]
+    return tl.load(_row_pointer(rows, lowest, P) + within, mask=_tile_mask(real, P), other=0.0)
 
 
 @triton.jit
 def store_rows(rows: tl.tuple, slots: tl.tensor, stored: tl.tensor, values: tl.tensor, P: tl.constexpr) -> None:
-    pointers, mask = _address(rows, slots, stored, P)
-    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
+    pointers = _row_pointer(rows, 0, P) + slots[:, None] * rows[2] + tl.arange(0, P.width)[None, :]
+    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=_tile_mask(stored, P))
 
 
 @triton.jit
