@@ -7,7 +7,7 @@ The real launchers choose every argument and setting; only the launch itself is 
 """
 
 import argparse
-import json
+import math
 import re
 import subprocess
 import tempfile
@@ -120,7 +120,8 @@ def dump(binary: Any, *flags: str) -> str:
 
 def _loops(code: list[tuple[int, str, str]]) -> Iterator[range]:
     """The addresses that each backward branch spans."""
-    end = max(address for address, opcode, _ in code if opcode == "EXIT")  # rare paths lie past it, and jump back
+    # Paths for diverged warps lie past the rest, and jump back.
+    end = min((int(operands.split()[-1], 16) for _, opcode, operands in code if opcode == "BRA.DIV"), default=math.inf)
     for address, opcode, operands in code:
         target = re.search(r"0x([0-9a-f]+)$", operands) if opcode.startswith("BRA") and address < end else None
         if target and int(target[1], 16) < address:
@@ -138,16 +139,20 @@ def inspect(recorded: Launch, arch: int) -> dict[str, Any]:
     nested = [loop for loop in loops[1:] if loop.start in loops[0]]
     body = Counter(op for address, op, _ in code if address in loops[0] and not any(address in x for x in nested))
     pairs = recorded.tiling.own * recorded.tiling.step / (32 * recorded.tiling.warps)  # of one thread in one tile
+    tile = f"{recorded.tiling.own}x{recorded.tiling.step}"
+    tensor_core = sum(count for op, count in body.items() if "MMA" in op)
     return {
         "kernel": recorded.name,
-        "tile": f"{recorded.tiling.own} x {recorded.tiling.step}",
+        "tile": tile,
         "registers": int(usage["REG"]),
         "spilled": int(usage["STACK"]),
         "shared": binary.metadata.shared,
         "per_pair": body.total() / pairs,
         "per_segment": max((sum(address in loop for address, _, _ in code) for loop in nested), default=0) / pairs,
-        "tensor_core": sum(count for op, count in body.items() if "MMA" in op),
+        "tensor_core": tensor_core,
         "wide_loads": sum(count for op, count in body.items() if op.startswith("LDG") and ".128" in op),
+        "reshuffles": len(re.findall(rf"convert_layout.*: tensor<{tile}x(?:f32|i32|i64),.*#blocked", binary.asm["ttgir"])),
+        "serialised": 0 < tensor_core <= body["WARPGROUP.DEPBAR.LE"],
         "atomics": sum(op.startswith(("ATOM", "RED.", "REDG")) for _, op, _ in code),
         "opcodes": dict(body),
     }

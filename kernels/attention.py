@@ -41,9 +41,17 @@ _VIEWS = ["q", "k", "v", "out", "grad"]
 
 @triton.jit
 def _scores(
-    rows: tl.tensor, columns: tl.tensor, scale: tl.tensor, tables: tl.tuple, positions: tl.tuple, P: tl.constexpr
-) -> tl.tensor:
-    return add_bias(product(rows, tl.trans(columns), None, P) * (scale * LOG2_E), tables, positions, P)
+    dots: tl.tensor,
+    query: tl.tuple,
+    key: tl.tuple,
+    tables: tl.tuple,
+    rates: tl.tuple,
+    scale: tl.tensor,
+    P: tl.constexpr,
+) -> tuple:
+    """A tile's scores, and its pairs' positions on the curves."""
+    positions = find_positions(query, key, rates, dots, P)
+    return add_bias(dots * (scale * LOG2_E), tables, positions, P), positions
 
 
 @triton.jit
@@ -94,8 +102,9 @@ def forward_kernel(
             tl.assume(tiles > 0)
             for tile in range(tiles):
                 corner, columns, present = visit(keys, schedule, tile, edge, P)
-                positions = find_positions(points, load_points(keys, columns, present, 0), relation.rates, P)
-                scores = _scores(q_tile, load_rows(k_rows, corner, present, P), scale, tables, positions, P)
+                others = load_points(keys, columns, present, 0)
+                dots = product(q_tile, tl.trans(load_rows(k_rows, corner, present, P)), None, P)
+                scores, _ = _scores(dots, points, others, tables, relation.rates, scale, P)
                 if edge:
                     scores = _hide(scores, present, slots[:, None], columns[None, :], keys.length - queries.length, P)
                 new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -165,8 +174,9 @@ def query_gradient_kernel(
             for tile in range(tiles):
                 corner, columns, present = visit(keys, schedule, tile, edge, P)
                 k_tile = load_rows(k_rows, corner, present, P)
-                positions = find_positions(points, load_points(keys, columns, present, 0), relation.rates, P)
-                scores = _scores(q_tile, k_tile, scale, tables, positions, P)
+                others = load_points(keys, columns, present, 0)
+                dots = product(q_tile, tl.trans(k_tile), None, P)
+                scores, positions = _scores(dots, points, others, tables, relation.rates, scale, P)
                 if edge:
                     scores = _hide(scores, present, slots[:, None], columns[None, :], keys.length - queries.length, P)
                 dweights = product(grad_tile, tl.trans(load_rows(v_rows, corner, present, P)), None, P)
@@ -227,8 +237,9 @@ def key_gradient_kernel(
             for tile in range(tiles):
                 corner, columns, present = visit(queries, schedule, tile, edge, P)
                 q_tile, grad_tile = load_rows(q_rows, corner, present, P), load_rows(grad_rows, corner, present, P)
-                positions = find_positions(load_points(queries, columns, present, 0), points, relation.rates, P)
-                scores = _scores(k_tile, q_tile, scale, tables, positions, P)
+                others = load_points(queries, columns, present, 0)
+                dots = product(k_tile, tl.trans(q_tile), None, P)
+                scores, _ = _scores(dots, others, points, tables, relation.rates, scale, P)
                 if edge:
                     scores = _hide(scores, present, columns[None, :], slots[:, None], keys.length - queries.length, P)
                 weights = tl.exp2(scores - tl.load(lse + offset + columns, mask=present, other=0.0)[None, :])

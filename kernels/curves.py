@@ -78,13 +78,13 @@ def _position(units: tl.tensor, KNOTS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def find_positions(query: tl.tuple, key: tl.tuple, rates: tl.tuple, P: tl.constexpr) -> tuple:
-    """Each pair's positions. `rates` is 1 / unit of the time and distance curves."""
+def find_positions(query: tl.tuple, key: tl.tuple, rates: tl.tuple, tile: tl.tensor, P: tl.constexpr) -> tuple:
+    """Each pair's positions. `rates` is 1 / unit of the time and distance curves; `tile` lends its layout."""
     time, distance, daily = 0.0, 0.0, 0.0
     if P.time_knots > 0:
         time = _position(gap_seconds(query, key) * (rates[0] * (1 if P.time_knots == 2 else 2)), P.time_knots)
     if P.distance_knots > 0:
-        units = scaled_km(query, key, rates[1] * (1 if P.distance_knots == 2 else 2), P.far)
+        units = scaled_km(query, key, rates[1] * (1 if P.distance_knots == 2 else 2), tile, P.far)
         distance = _position(units, P.distance_knots)
     if P.daily_knots > 0:
         daily = _position(daily_seconds(query, key), HOURS)

@@ -1,6 +1,5 @@
 """Time gaps, distances and times of day for a tile of pairs, from the planes of a prepared trajectory."""
 
-
 import numpy as np
 import triton
 import triton.language as tl
@@ -44,21 +43,23 @@ def daily_seconds(query: tl.tuple, key: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _polynomial(x: tl.tensor, factor: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
+def _polynomial(x: tl.tensor, factor: tl.tensor, COEFFICIENTS: tl.constexpr, TERMS: tl.constexpr) -> tl.tensor:
     """`factor` goes into the coefficients, outside the loops, so it costs a pair nothing."""
     total = factor * COEFFICIENTS[0]
-    for index in tl.static_range(1, len(COEFFICIENTS)):
+    for index in tl.static_range(1, TERMS):
         total = tl.fma(total, x, factor * COEFFICIENTS[index])
     return total
 
 
 @triton.jit
-def scaled_km(query: tl.tuple, key: tl.tuple, per_km: tl.tensor, FAR: tl.constexpr) -> tl.tensor:
+def scaled_km(query: tl.tuple, key: tl.tuple, per_km: tl.tensor, tile: tl.tensor, FAR: tl.constexpr) -> tl.tensor:
     """per_km * the great-circle distance. Unless FAR, it is only a rising lower bound past NEAR_KM."""
     x, y, z = query[2] - key[2], query[3] - key[3], query[4] - key[4]
     square = tl.fma(x, x, tl.fma(y, y, z * z))
     if FAR:
-        ratio = _polynomial(tl.sqrt(tl.abs(4 - square)), per_km * EARTH_RADIUS_KM, FAR_RATIO)
+        # Never selects `tile`, but adopts its layout. Triton would pass work this long through shared memory instead.
+        square = tl.where(per_km > 0, square, tile)
+        ratio = _polynomial(tl.sqrt(tl.abs(4 - square)), per_km * EARTH_RADIUS_KM, FAR_RATIO, 8)
     else:
-        ratio = _polynomial(square, per_km * EARTH_RADIUS_KM, NEAR_RATIO)
+        ratio = _polynomial(square, per_km * EARTH_RADIUS_KM, NEAR_RATIO, 3)
     return tl.sqrt(square) * ratio

@@ -1,13 +1,26 @@
-"""What a kernel is compiled for. Nothing here depends on a length or a batch size."""
+"""What a kernel is compiled for, and the table of launch settings. Nothing here depends on a length or a batch size."""
 
 from typing import NamedTuple
+
+# Up to here, three terms of the arcsine's series are right to 0.0003%.
+NEAR_KM = 2500.0
+
+
+class Tiling(NamedTuple):
+    own: int  # slots that one program owns: the rows of its tiles
+    step: int  # slots of the other side that it visits at a time: the columns
+    warps: int
+    stages: int
+
+    @property
+    def options(self) -> dict[str, int]:
+        # Fusing multiplications with additions is Triton's default only up to 3.9.
+        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
 
 
 class Plan(NamedTuple):
     """The one compile-time argument of every kernel. A feature that is off leaves no instruction behind."""
 
-    own: int  # slots that one program owns: the rows of its tiles
-    step: int  # slots of the other side that it visits at a time: the columns
     time_knots: int  # 0 without the curve
     distance_knots: int
     daily_knots: int
@@ -19,31 +32,33 @@ class Plan(NamedTuple):
     width: int = 0  # head size, padded to what the tensor cores take
     vector: int = 1  # elements to which every row of q, k and v is aligned
     precision: str = "tf32"  # of float32 products
+    own: int = 0  # from the Tiling
+    step: int = 0
 
 
-class Tiling(NamedTuple):
-    own: int
-    step: int
-    warps: int
-    stages: int
+# One table serves every chip, so it fits the 99 KB of shared memory of the smallest. A row is for up to so many
+# bytes an element, head width and demand, and has the tilings of the forward, query and key gradient kernels.
+# The first that fits is taken. bench/gpu_compile.py shows the effect of a change.
+_ATTENTION_TILINGS = (
+    (2, 64, 0, (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))),
+    (2, 64, 3, (Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))),
+    (2, 64, 6, (Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 2), Tiling(64, 16, 4, 2))),
+    (2, 64, 8, (Tiling(64, 16, 4, 2), Tiling(128, 16, 8, 2), Tiling(64, 16, 4, 2))),
+    (2, 128, 8, (Tiling(128, 32, 8, 2), Tiling(128, 16, 8, 2), Tiling(128, 16, 8, 2))),
+    (2, 256, 8, (Tiling(64, 16, 4, 2), Tiling(64, 16, 8, 1), Tiling(64, 16, 8, 1))),
+    (4, 64, 8, (Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 1), Tiling(64, 16, 4, 1))),
+    (4, 128, 8, (Tiling(32, 16, 4, 1), Tiling(32, 16, 4, 1), Tiling(32, 16, 4, 1))),
+    (4, 256, 8, (Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1))),
+)
+BIAS_TILING = Tiling(128, 16, 4, 1)
 
-    @property
-    def options(self) -> dict[str, int]:
-        # Fusing multiplications with additions is Triton's default only up to 3.9.
-        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
 
-
-# Up to here, three terms of the arcsine's series are right to 0.0003%.
-NEAR_KM = 2500.0
-
-# (bytes an element, widest head) to the tilings of the forward, query-gradient and key-gradient kernels. One table
-# serves every chip, so it fits the 99 KB of shared memory of the smallest. bench/gpu_compile.py shows its effect.
-ATTENTION_TILINGS = {
-    (2, 64): (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2)),
-    (2, 128): (Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 2)),
-    (2, 256): (Tiling(64, 16, 4, 2), Tiling(32, 16, 4, 1), Tiling(32, 16, 4, 1)),
-    (4, 64): (Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 1), Tiling(64, 16, 4, 1)),
-    (4, 128): (Tiling(32, 16, 4, 1), Tiling(32, 16, 4, 1), Tiling(32, 16, 4, 1)),
-    (4, 256): (Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)),
-}
-BIAS_TILING = Tiling(32, 64, 4, 1)
+def attention_tilings(plan: Plan, element_bytes: int) -> tuple[Tiling, Tiling, Tiling]:
+    """The widest tiles that the registers hold. Demand counts the features that need registers; narrow loads need most."""
+    tables = sum(knots > 2 for knots in (plan.time_knots, plan.distance_knots, plan.daily_knots))
+    demand = tables + plan.far + plan.dropout + 3 * (plan.vector * element_bytes < 16)
+    return next(
+        tilings
+        for most_bytes, most_width, most_demand, tilings in _ATTENTION_TILINGS
+        if element_bytes <= most_bytes and plan.width <= most_width and demand <= most_demand
+    )
