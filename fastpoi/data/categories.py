@@ -93,6 +93,8 @@ def _read_pairs(source: Source, options: ReadOptions) -> Hierarchy:
     roles = assign_roles(table.names, table.sample, CATEGORY_ROLES, ReadOptions())
     child, parent = roles.get("category_id", roles.get("category")), roles.get("parent_category")
     filled = [i for i, name in enumerate(table.names) if name and any(table.sample(i))]
+    if not filled:
+        raise InputError("it has no categories")
     if len(filled) == 2 and (child is None or parent is None):
         child = next(i for i in filled if i != parent) if child is None else child
         parent = next(i for i in filled if i != child)

@@ -75,11 +75,16 @@ _STAMP = re.compile(r".*\d:\d\d.*|\d+[-/.]\d+[-/.]\d+|\d{9,}(\.\d+)?")
 
 def fits(layout: Layout, row: Sequence[str]) -> bool:
     """Whether a row has a time, degrees and an offset where the layout has them."""
-    return len(row) == len(layout.names) and all(
-        (not name.endswith("time") or _STAMP.fullmatch(cell))
-        and (not name.endswith("itude") or _DEGREES.fullmatch(cell))
-        and (not name.endswith("offset") or _MINUTES.fullmatch(cell))
-        for name, cell in zip(layout.names, row, strict=True)
+    width = len(layout.names)
+    return (
+        len(row) >= width
+        and not any(row[width:])
+        and all(
+            (not name.endswith("time") or _STAMP.fullmatch(cell))
+            and (not name.endswith("itude") or _DEGREES.fullmatch(cell))
+            and (not name.endswith("offset") or _MINUTES.fullmatch(cell))
+            for name, cell in zip(layout.names, row, strict=False)
+        )
     )
 
 

@@ -27,7 +27,7 @@ from fastpoi.errors import InputError
 MAX_LINE_BYTES = 100_000
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, csv.Error)
 _BLOCK_CHARACTERS = 1 << 24
-_EVEN_ROWS, _EVEN_WIDTH = 10, 10
+_EVEN_ROWS, _EVEN_WIDTH = 50, 10
 _SEPARATORS = "\t,;|"
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": pa.input_stream}
 
@@ -79,15 +79,18 @@ class DelimitedTable(Table):
         if not any(2 * sum(mark in line for line in filled) > len(filled) for mark in marks):
             marks.append(" ")
         rows = {mark: [_split(line, mark) for line in head] for mark in marks}
-        check_size(0, min(max(map(len, split)) for split in rows.values()))
+        # The file's size refuses one far past the limit before any of it is parsed.
+        least_rows = path.stat().st_size // (4 * max(map(len, head)) + 4) if filled else 0
+        check_size(least_rows, min(max(map(len, split)) for split in rows.values()))
         self._separator, self._skip, self.names = self._find_header(rows, options) or self._find_layout(
             rows, options, layouts
         )
         self._rows = [row for row in rows[self._separator][self._skip :] if any(row)]
         self._spaced = self._separator + " " in head[max(self._skip - 1, 0)]
-        # Some programs end every row with a separator, but not the header.
-        if self._rows and all(len(row) == len(self.names) + 1 and not row[-1] for row in self._rows[:10]):
-            self.names.append("")
+        self.passed_over = [line for line in head[: max(self._skip - (not self.layout), 0)] if re.search(r"\w", line)]
+        # Some programs end every row with separators, but not the header.
+        if self._rows and not any(cell for row in self._rows[:10] for cell in row[len(self.names) :]):
+            self.names += [""] * (min(map(len, self._rows[:10])) - len(self.names))
         check_size(0, len(self.names))
 
     def _find_header(self, rows: dict[str, list[list[str]]], options: ReadOptions) -> tuple[str, int, list[str]] | None:
@@ -111,14 +114,13 @@ class DelimitedTable(Table):
             filled = [row for row in split if any(row)]
             for layout in () if numbered else layouts:
                 if 2 * sum(fits(layout, row) for row in filled) > len(filled):
-                    first = next(
-                        number for number, row in enumerate(split) if len(row) == len(layout.names) and any(row)
-                    )
+                    # A title has a cell or two. Anything fuller is a row, and is counted if it is a bad one.
+                    first = next(n for n, row in enumerate(split) if sum(map(bool, row)) > 2 or fits(layout, row))
                     # A header in other words may stand for another order of the columns.
                     if not re.search(r"\d", "".join(split[first])):
                         return mark, first + 1, split[first]
                     self.layout, self._encoding = layout.title, self._encoding or layout.encoding
-                    return mark, 0, list(layout.names)
+                    return mark, first, list(layout.names)
         widths = {mark: [len(row) for row in split if any(row)] or [0] for mark, split in rows.items()}
         usual = {mark: max(set(counts), key=counts.count) for mark, counts in widths.items()}
         mark = max(usual, key=lambda mark: (usual[mark] > 1, mark == "\t", mark != " ", usual[mark]))

@@ -68,6 +68,7 @@ def _read(
         checkins=checkins,
         columns={role: table.names[i] for role, i in roles.items()},
         layout=table.layout,
+        passed_over=table.passed_over,
         poi_columns=poi_file.columns if poi_file else {},
         listed_pois=len(poi_file.ids) if poi_file else None,
         ragged_poi_lines=poi_file.ragged_lines if poi_file else [],

@@ -1,5 +1,6 @@
 """What the reader understood of a file."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
@@ -10,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastpoi.data.checkins import Checkins
-from fastpoi.data.columns import spoken
+from fastpoi.data.columns import listed, spoken
 from fastpoi.data.skipped import LINES_SHOWN, Skipped
 from fastpoi.data.text import quoted, terminal_text
 
@@ -23,7 +24,8 @@ class Report:
     checkins: Checkins
     columns: dict[str, str]  # role to name
     layout: str | None  # of a file with no header
-    poi_columns: dict[str, str]  # the same for the file of POIs
+    passed_over: Sequence[str]  # lines above the table
+    poi_columns: dict[str, str]  # role to name in the file of POIs
     listed_pois: int | None
     ragged_poi_lines: list[int]
     timezone: str | None
@@ -60,9 +62,10 @@ class Report:
         """Plain text. The short form keeps the counts, and whatever was skipped or assumed."""
         facts = self.summary()
         span = f", {facts['first']} to {facts['last']}" if facts["first"] else ""
-        lines = [f"{facts['checkins']:,} check-ins of {facts['users']:,} users at {facts['pois']:,} POIs{span}"]
+        counts = map(_counted, (facts["checkins"], facts["users"], facts["pois"]), ("check-in", "user", "POI"))
+        lines = ["{} of {} at {}".format(*counts) + span]
         if self.layout:
-            lines.append(f"Columns: no header, so read in the layout '{self.layout}': {', '.join(self.skipped.names)}")
+            lines.append(f"Columns: no header, so read in the layout '{self.layout}': {listed(self.skipped.names)}")
         elif not short:
             lines.append(f"Columns: {_roles(self.columns)}")
         lines.append(f"Local time: {facts['local_time']}")
@@ -145,6 +148,10 @@ class Report:
 
     def _notes(self, box: dict[str, float] | None) -> list[str]:
         data, notes = self.checkins, []
+        if self.passed_over:
+            notes.append(
+                f"passed over {_counted(len(self.passed_over), 'line')} above the table: {quoted(self.passed_over[0])}"
+            )
         if box and box["north"] < _FAR_SOUTH_DEGREES:
             notes.append("every check-in is in Antarctica; latitude and longitude may be swapped")
         if box and "column" in self.offset_sources:
@@ -161,10 +168,17 @@ class Report:
             notes.append(
                 f"no parent for {len(orphans):,} of the categories, first {quoted(data.categories.names[orphans[0]])}"
             )
-        kinds = {"user": data.user_ids, "POI": data.poi_ids, "category": pa.array(data.categories.ids, pa.string())}
+        kinds = {
+            "user": data.user_ids,
+            "POI": data.poi_ids,
+            "category": pa.array(data.categories.ids, pa.string()),
+            "parent category": pa.array(data.categories.parent_names, pa.string()),
+        }
         for kind, ids in kinds.items():
             if pair := _near_twins(ids):
                 notes.append(f"the {kind} ids {quoted(pair[0])} and {quoted(pair[1])} look alike, but are kept apart")
+            if len(rounded := ids.filter(pc.match_substring_regex(ids, r"^\d([.,]\d+)?[eE]\+\d+$"))):
+                notes.append(f"the {kind} id {quoted(rounded[0])} looks rounded by a spreadsheet, which merges ids")
         return notes
 
 
@@ -179,6 +193,10 @@ def _near_twins(ids: pa.Array) -> list[str]:
     folded = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(ids, "NFKD")), ".").dictionary_encode().indices.to_numpy()
     twins = np.flatnonzero(np.bincount(folded) > 1)
     return ids.filter(folded == twins[0])[:2].to_pylist() if len(twins) else []
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _iso(seconds: np.int64) -> str:

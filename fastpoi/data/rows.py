@@ -86,17 +86,17 @@ class RowReader:
         coords = read_coords(cells, count)
         unplaced = np.isnan(coords[:, 0]) | np.isnan(coords[:, 1])
         written = _filled([cells[role] for role in PLACE_ROLES if role in cells], unplaced, np.logical_and)
-        unlisted = np.zeros(count, bool)
+        listed = unlisted = np.zeros(count, bool)
         if self._pois is not None:
             entry = self._pois.find(labels["poi"])
             coords[unplaced] = look_up(self._pois.coords, entry[unplaced], np.nan)
-            unplaced, unlisted = np.isnan(coords[:, 0]) | np.isnan(coords[:, 1]), entry < 0
+            unplaced, listed, unlisted = np.isnan(coords).any(axis=1), entry >= 0, entry < 0
             if not labels.keys() & set(CATEGORY_ROLES):
                 labels |= {r: Labels(look_up(c.codes, entry), c.values) for r, c in self._pois.labels.items()}
         coords[unplaced] = np.nan
 
         timeless = np.isnan(moments.seconds)
-        faults = {
+        faults = {  # the rows of each cause, and the roles whose cells a message shows
             causes.NO_USER: (labels["user"].codes < 0, ()),
             causes.NO_POI: (labels["poi"].codes < 0, ()),
             causes.BAD_TIME: (_filled([times], timeless, np.logical_and), ("date", "time")),
@@ -104,12 +104,14 @@ class RowReader:
             causes.BAD_OFFSET: (moments.source < 0, ("offset",)),
             causes.BAD_COORDS: (unplaced & written, PLACE_ROLES),
             causes.NOT_LISTED: (unplaced & unlisted & self._needs_coords, ("poi",)),
+            causes.LISTED_UNPLACED: (unplaced & listed & self._needs_coords, ("poi",)),
             causes.NO_COORDS: (unplaced & self._needs_coords, ()),
             causes.OUT_OF_RANGE: (~unplaced & ~in_range(coords), PLACE_ROLES),
             causes.NULL_ISLAND: (at_origin(coords), ()),
         }
         self.skipped.swapped += int(in_range(coords[faults[causes.OUT_OF_RANGE][0], ::-1]).sum())
-        keep = self._set_aside(batch, faults, blank_at_most=timeless)
+        blank = timeless & ~_filled(list(batch.cells.values()), timeless, np.logical_or)
+        keep = self._set_aside(batch, faults, ~blank)
         self.bare_stamps += int(np.count_nonzero(np.isnan(stamps.offset_minutes) & keep))
         self.offset_sources += np.bincount(moments.source[keep], minlength=len(OFFSET_SOURCES))
         if keep.all():
@@ -118,11 +120,10 @@ class RowReader:
         return Rows(labels, moments.seconds[keep], moments.offset_minutes[keep], coords[keep])
 
     def _set_aside(
-        self, batch: Batch, faults: Mapping[str, tuple[np.ndarray, tuple[str, ...]]], blank_at_most: np.ndarray
+        self, batch: Batch, faults: Mapping[str, tuple[np.ndarray, tuple[str, ...]]], keep: np.ndarray
     ) -> np.ndarray:
-        """Count each bad row under its first fault, and return the mask of the good ones. Blank rows are no rows."""
+        """Count each bad row of the mask `keep` under its first fault, and return the mask without them."""
         self.skipped.add_ragged(batch)
-        keep = ~blank_at_most | _filled(list(batch.cells.values()), blank_at_most, np.logical_or)
         for cause, (fault, roles) in faults.items():
             rows = np.flatnonzero(fault & keep)
             if len(rows):

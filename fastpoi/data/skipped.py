@@ -23,6 +23,7 @@ NO_TIME = "no time"
 BAD_TIME = "unreadable time"
 BAD_OFFSET = "unreadable UTC offset"
 NOT_LISTED = "POI not in the POI file"
+LISTED_UNPLACED = "no readable coordinates in the POI file"
 NO_COORDS = "no coordinates"
 BAD_COORDS = "unreadable coordinates"
 OUT_OF_RANGE = "coordinates out of range"
@@ -38,6 +39,7 @@ _ADVICE = {
     "for plain numbers add --set time_unit=s, ms or spreadsheet",
     BAD_OFFSET: "write offsets as -300, -05:00 or America/New_York, or add --set offset_column=none",
     NOT_LISTED: "the two files must spell the POI ids alike",
+    LISTED_UNPLACED: "write them there as decimal degrees, such as -73.98",
     NO_COORDS: "fill them in, or give a file of POIs with --pois",
     BAD_COORDS: "write them as decimal degrees, such as -73.98",
     OUT_OF_RANGE: "they must be degrees of latitude and longitude, with their decimal mark",

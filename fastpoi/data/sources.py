@@ -20,7 +20,7 @@ from fastpoi.errors import InputError
 
 Source: TypeAlias = str | PathLike[str] | pd.DataFrame | pa.Table
 _BATCH_ROWS = 1 << 20
-_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_OTHER_FORMATS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".json", ".jsonl", ".geojson", ".pkl", ".feather")
 
 
 @contextmanager
@@ -32,8 +32,10 @@ def reading(source: Source) -> Iterator[None]:
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     except UnicodeError as error:
+        if getattr(error, "reason", "") == "unexpected end of data":
+            raise InputError(f"{name}: it is cut off inside a character; delete its last line") from None
         raise InputError(
-            f"{name}: not {getattr(error, 'encoding', 'valid').upper()} text; save it as UTF-8, "
+            f"{name}: not text in the expected encoding; save it as UTF-8, "
             "or name its encoding, as in --set encoding=cp1252 or --set encoding=utf-16"
         ) from None
     except (*READ_ERRORS, pa.ArrowException) as error:
@@ -57,8 +59,8 @@ def open_table(source: Source, options: ReadOptions, layouts: Sequence[Layout]) 
     if isinstance(source, pd.DataFrame):
         return FrameTable(source)
     path = existing_file(source)
-    if path.suffix.lower() in _SPREADSHEETS:
-        raise InputError("a spreadsheet's own format; save it as CSV (UTF-8)")
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(f"{path.suffix.lower()} files are not read as tables; save it as CSV (UTF-8) or Parquet")
     with path.open("rb") as file:
         parquet = file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"
     return ParquetTable(path) if parquet else DelimitedTable(path, options, layouts)

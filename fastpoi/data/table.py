@@ -31,6 +31,7 @@ class Batch:
 class Table(ABC):
     names: list[str]
     layout: str | None = None  # the title of a layout with no header
+    passed_over: Sequence[str] = ()  # titles and notes above the table
     position = "row"  # what `Batch.lines` counts
 
     @abstractmethod

@@ -73,7 +73,7 @@ def nested(depth):
         ("Soba,Eating\nSoba,Buying\n", ".csv", "two parents"),
         ("Soba,Eating\nKiosk,Buying\nInn,Bed,Board\n", ".csv", "line 3 has 3 fields"),
         ("Soba\n", ".csv", "expected two columns"),
-        ("", ".csv", "expected two columns"),
+        ("", ".csv", "no categories"),
         ("Tea,Drinking\n", ".csv", "none of its categories, such as 'Soba'"),
     ],
     ids=lambda value: value[:20],

@@ -129,6 +129,13 @@ def test_snap_layout_is_read_backwards_among_equal_times(read):
         assert report.newest_first == newest_first
 
 
+@pytest.mark.parametrize(("above", "end"), [("", "\t"), ("Visits\t\t\t\t\n\n", ""), ("# Exported: 2024-04-01\n", "")])
+def test_a_layout_survives_a_title_and_trailing_separators(read, plain, above, end):
+    checkins, report = read(above + f"u\t2024-03-01T08:00:00Z\t1.5\t2.5\tv{end}\n" * 2)
+    assert plain(checkins) == [("u", "v", 1709280000, 0, 1.5, 2.5, None)] * 2
+    assert report.summary()["skipped"] == {}
+
+
 def test_fractions_of_a_second_order_rows_that_share_a_second(read):
     times = {"a": 1709280000100, "c": 1709280000900, "b": 1709280000500, "d": 1709290000000}
     checkins, _ = read("user,poi,time,lat,lon\n" + "".join(f"u,{poi},{ms},1,2\n" for poi, ms in times.items()))
@@ -167,6 +174,8 @@ def test_a_column_setting_may_be_for_either_file_but_not_for_neither(read):
         read(text, "poi,lat,lon\nv,1,2\n", poi_column="typo")
     with pytest.raises(InputError, match=r"POI not in the POI file \(first at line 2: 'v'\)"):
         read(text, "poi,lat,lon\nw,1,2\n")
+    with pytest.raises(InputError, match="no readable coordinates in the POI file"):
+        read(text, "poi,lat,lon\nv,1,n/a\n")
 
 
 def test_tied_columns_are_named_with_the_settings_that_choose(read):
@@ -197,6 +206,7 @@ def test_an_unknown_layout_is_read_by_column_numbers(read, plain):
         ("Ort,Nutzer,Zeit\nv,u,1709280000\n", "among: Ort, Nutzer, Zeit"),
         ("user,poi,time\nu,v,1709280000\n", "--pois FILE"),
         (CLEAN.encode("cp1252"), "--set encoding=cp1252"),
+        ((CLEAN + "凯").encode()[:-1], "cut off inside a character"),
         (CLEAN.encode("utf-16"), "--set encoding=utf-16"),
         (CLEAN.replace(".", ","), "too many fields.*decimal comma"),
         (CLEAN.replace(",Book", ',"Book'), "line 3 opens a quote"),
@@ -273,9 +283,9 @@ def test_a_fifth_of_the_rows_may_be_skipped_and_no_more(read):
 
 
 def test_a_file_cut_inside_its_last_cell_loses_that_row(read):
-    text = "user,poi,lat,lon,time\n" + "u,p,1,2,2024-03-15 08:00:00\n" * 12
+    text = "user,poi,lat,lon,time\n" + "u,p,1,2,2024-03-15 08:00:00\n" * 60
     assert read(text[:-1])[1].summary()["skipped"] == {}
-    assert read(text[:-11])[1].summary()["skipped_lines"] == {"cut off": [13]}
+    assert read(text[:-11])[1].summary()["skipped_lines"] == {"cut off": [61]}
 
 
 def test_the_report_gives_the_facts_of_the_file(read):
@@ -293,6 +303,8 @@ def test_the_report_gives_the_facts_of_the_file(read):
     ("text", "note"),
     [
         (CLEAN.replace("NA,p3", "na,p3"), "'NA' and 'na' look alike"),
+        (CLEAN.replace("p2", "1.23457E+11"), "looks rounded by a spreadsheet"),
+        (BODY + CLEAN, "passed over 4 lines above the table: '007,p1"),
         (CLEAN.replace("latitude,longitude", "longitude,latitude"), "may be swapped"),
         ("user,poi,time,lat,lon,utc_offset\nu,p,1709280000,40,-74,300\n", "check their sign"),
     ],
