@@ -18,11 +18,11 @@ from unittest import mock
 
 import torch
 import triton
+from fastpoi.kernels import launch
+from fastpoi.kernels.plan import Tiling
 from triton.backends.compiler import GPUTarget
 
 from fastpoi import Curve, Trajectory, relation_attention, relation_bias
-from fastpoi.kernels import launch
-from fastpoi.kernels.plan import Tiling
 
 SHARED_LIMITS = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # bytes a block
 BIASES = {"none": (0, 0, 0), "2 knots": (2, 2, 0), "16 knots": (16, 16, 0), "16 knots, daily": (16, 16, 24)}
@@ -151,22 +151,34 @@ def inspect(recorded: Launch, arch: int) -> dict[str, Any]:
         "per_segment": max((sum(address in loop for address, _, _ in code) for loop in nested), default=0) / pairs,
         "tensor_core": tensor_core,
         "wide_loads": sum(count for op, count in body.items() if op.startswith("LDG") and ".128" in op),
-        "reshuffles": len(re.findall(rf"convert_layout.*: tensor<{tile}x(?:f32|i32|i64),.*#blocked", binary.asm["ttgir"])),
+        # Two traps that small edits spring: a tile passed through shared memory, and a wait after every product.
+        "reshuffles": len(
+            re.findall(rf"convert_layout.*: tensor<{tile}x(?:f32|i32|i64),.*#blocked", binary.asm["ttgir"])
+        ),
         "serialised": 0 < tensor_core <= body["WARPGROUP.DEPBAR.LE"],
         "atomics": sum(op.startswith(("ATOM", "RED.", "REDG")) for _, op, _ in code),
         "opcodes": dict(body),
     }
 
 
+def inspect_call(call: Call, arch: int) -> list[dict[str, Any]]:
+    return [inspect(recorded, arch) for recorded in record(call)]
+
+
+def fingerprints(call: Call, arch: int, **shape: Any) -> list[str]:
+    """The identity of each binary that `call` needs at a `shape` of `record`."""
+    return [build(recorded, arch).hash for recorded in record(call, **shape)]
+
+
 def print_table(arch: int, dtype: str, size: int) -> None:
     print(f"Triton {triton.__version__}, sm_{arch}, {dtype}, d = {size}, causal\n")
     print(
-        "| Kernel | Bias | Tile | Registers | Spilled bytes | Shared KB | MMA | 16-byte loads | Per pair | Per segment |"
+        "| Kernel | Bias | Tile | Registers | Spilled bytes | Shared KB | MMA | Wide loads | Per pair | Per segment |"
     )
     print("| --- | --- | --- |" + " ---: |" * 7)
     calls = {name: Call(dtype, size, knots) for name, knots in BIASES.items()}
     calls["16 knots, dropout"] = Call(dtype, size, dropout=True)
-    rows = [[(name, inspect(recorded, arch)) for recorded in record(call)] for name, call in calls.items()]
+    rows = [[(name, row) for row in inspect_call(call, arch)] for name, call in calls.items()]
     for kernel in zip(*rows, strict=True):
         for name, row in kernel:
             segment = f"{row['per_segment']:.1f}" if row["per_segment"] else ""

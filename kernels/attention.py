@@ -6,6 +6,7 @@
 q, out and grad are [B, H, n_q, d], and k and v are [B, H, n, d]. Scores are kept in base 2. `lse` and `delta` are
 [H, query slots of the batch]; `lse` is log2 of a row's sum, and infinite for a row with no weights, which makes them
 zero when they are recomputed. Each kernel runs one loop body twice: unmasked on inner tiles, masked on edge tiles.
+A loop is entered only if it has a tile, and says so: when it may run no times, ptxas waits after each product on sm_90.
 
 The tuples are described in launch.py.
 """
@@ -14,7 +15,6 @@ import math
 
 import triton
 import triton.language as tl
-
 from fastpoi.kernels.curves import add_bias, find_positions, load_tables, spread_gradient, store_sums, zero_sums
 from fastpoi.kernels.dropout import KEY, QUERY, kept, open_stream, slot_keys
 from fastpoi.kernels.geometry import load_points

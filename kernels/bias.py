@@ -10,7 +10,6 @@ The tuples are described in launch.py.
 
 import triton
 import triton.language as tl
-
 from fastpoi.kernels.curves import add_bias, find_positions, load_tables, spread_gradient, store_sums, zero_sums
 from fastpoi.kernels.geometry import load_points
 from fastpoi.kernels.tiles import is_real, locate, open_side, reveal
@@ -18,7 +17,7 @@ from fastpoi.kernels.tiles import is_real, locate, open_side, reveal
 
 @triton.jit
 def _open_block(dense: tl.tensor, strides: tl.tuple, relation: tl.tuple, layout: tl.tuple, P: tl.constexpr) -> tuple:
-    """(head, queries, where those that matter stop, key slots, which are real, their points, their row 0 in `dense`)."""
+    """(head, queries, end of those that matter, key slots, which are real, their points, their row 0 in `dense`)."""
     sequence, head, block, packed = locate(layout, False)
     queries, keys = open_side(relation.queries, sequence, packed), open_side(relation.keys, sequence, packed)
     slots = block * P.own + tl.arange(0, P.own)

@@ -11,7 +11,6 @@ Everything that comes in threes is ordered time, distance, daily.
 
 import triton
 import triton.language as tl
-
 from fastpoi.kernels.geometry import daily_seconds, gap_seconds, scaled_km
 
 HOURS = tl.constexpr(24)  # no other curve has this many knots, so the count tells the kind
@@ -33,7 +32,7 @@ def _load_table(values: tl.tensor, head: tl.tensor, factor: tl.constexpr, KNOTS:
     """`factor` times a curve, as intercept + slope * position: the two scalars, or an int64 of both per segment."""
     values += head * KNOTS
     if KNOTS == 0:
-        table = 0.0
+        table = (0.0, 0.0)
     elif KNOTS == 2:
         table = (tl.load(values) * factor, (tl.load(values + 1) - tl.load(values)) * factor)
     else:

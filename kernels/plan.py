@@ -54,7 +54,7 @@ BIAS_TILING = Tiling(128, 16, 4, 1)
 
 
 def attention_tilings(plan: Plan, element_bytes: int) -> tuple[Tiling, Tiling, Tiling]:
-    """The widest tiles that the registers hold. Demand counts the features that need registers; narrow loads need most."""
+    """The widest tiles that the registers hold. Demand counts the features that need registers."""
     tables = sum(knots > 2 for knots in (plan.time_knots, plan.distance_knots, plan.daily_knots))
     demand = tables + plan.far + plan.dropout + 3 * (plan.vector * element_bytes < 16)
     return next(

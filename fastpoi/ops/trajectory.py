@@ -138,6 +138,8 @@ class Trajectory:
         for name, given in (("mask", mask), ("padding_mask", padding_mask)):
             if given is None:
                 continue
+            if not isinstance(given, Tensor):
+                raise TypeError(f"{name} is a {type(given).__name__}; pass a bool tensor")
             if given.dtype != torch.bool:
                 raise TypeError(f"{name} is {given.dtype}; pass bool")
             if given.shape != times.shape or given.device != times.device:
@@ -154,6 +156,8 @@ class Trajectory:
     def packed(cls, times: Tensor, coords: Tensor | None, offsets: Tensor, max_length: int) -> Trajectory:
         """Sequences laid end to end: `times` [total], `coords` [total, 2], and B + 1 `offsets` from 0 to total."""
         _check_inputs(times, coords, "[total]")
+        if not isinstance(offsets, Tensor):
+            raise TypeError(f"offsets is a {type(offsets).__name__}; pass an int64 tensor")
         if offsets.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"offsets is {offsets.dtype}; pass int64 or int32")
         if offsets.dim() != 1 or offsets.shape[0] < 1 or offsets.device != times.device:

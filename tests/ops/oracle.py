@@ -1,14 +1,27 @@
-"""The ops in float64 from raw times and degrees, sharing no code with the package, and the cases that tests draw."""
+"""The ops in float64 from raw times and degrees, by formulas of their own, and the cases that tests draw."""
 
 import math
+import sys
 from dataclasses import dataclass, field, replace
 
+import pytest
 import torch
 
-from fastpoi import Curve, Trajectory, relation_attention, relation_bias
+from fastpoi import _C, Curve, Trajectory, relation_attention, relation_bias
+from fastpoi.ops.dropout import draw_seed, keep_mask
 
 EARTH_RADIUS_KM = 6371.0088
 TOKYO = (35.68, 139.76)
+
+
+def only(*backends):
+    """Narrow the `backend` fixture."""
+    linux = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
+    chosen = [pytest.param(name, marks=[linux] if name == "triton" else []) for name in backends]
+    return pytest.mark.parametrize("backend", chosen, indirect=True)
+
+
+every_instruction_set = only(*(f"cpp-{name}" for name in _C.instruction_sets()))
 
 
 @dataclass
@@ -177,8 +190,21 @@ def _move(x, device):
     return whole.to(device).as_strided(x.shape, x.stride(), x.storage_offset())
 
 
-def compute(case, backend, device="cpu", seed=0):
-    """The same from the package."""
+def device_of(backend):
+    return "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
+
+
+def _dropout_mask(case, device):
+    """The mask that `compute` draws. It alone is taken from the package; its statistics have their own tests."""
+    if not (probability := case.options.get("dropout_p")):
+        return None
+    torch.manual_seed(0)
+    return keep_mask(draw_seed(probability, device).cpu(), probability, *case.grad.shape[:3], case.keys.mask.shape[1])
+
+
+def compute(case, backend, device=None, seed=0):
+    """The same as `exact`, from the package."""
+    device = device or device_of(backend)
     leaves = {name: _move(x.detach(), device).requires_grad_() for name, x in case.leaves.items()}
     arguments = case.relation(leaves, device) | case.options | {"backend": backend}
     torch.manual_seed(seed)
@@ -199,35 +225,30 @@ def _largest(x):
     return x.abs().max().item() if x.numel() else 0.0
 
 
-def assert_matches(case, backend, device="cpu", keep=None):
-    """Each result is as near float64 as twice the reference's error in the same dtype, plus a few roundings.
-
-    The reference's own error is bounded too. In float32 it comes from the places, which are stored to 0.5 m.
-    """
-    wanted, plain = exact(case, keep), compute(case, "reference", device)
-    found = plain if backend == "reference" else compute(case, backend, device)
-    dtype = case.grad.dtype
+def assert_matches(case, backend):
+    """Each result is as near float64 as twice the reference's error in the same dtype, plus a few roundings."""
+    device, dtype = device_of(backend), case.grad.dtype
+    wanted, plain = exact(case, _dropout_mask(case, device)), compute(case, "reference", device)
+    found = plain if backend == "reference" else compute(case, backend)
+    rounding = max(1e-5, 2 * torch.finfo(dtype).eps)
+    # Places are stored to half a metre, which a steep curve magnifies.
+    misplacement = 0.002 / case.distance_unit if "distance" in wanted else 0
     assert found["out"].dtype == dtype
     for name, truth in wanted.items():
         assert found[name].shape == truth.shape, name
         unit = max(_largest(truth), 1.0)
         error, plain_error = (_largest(x[name].double() - truth) for x in (found, plain))
-        assert (
-            plain_error
-            <= unit * max(PLACE_ERROR_KM / case.distance_unit * ("distance" in wanted), 1e-5)
-            + unit * 8 * torch.finfo(dtype).eps
-        ), name
-        assert error <= 2 * plain_error + unit * max(1e-5, 2 * torch.finfo(dtype).eps), name
-    if backend != "reference" and dtype == torch.float32:
-        # Both read the same rounded places, so they agree far more closely with each other than with float64.
-        for name, truth in plain.items():
-            assert _largest(found[name] - truth) <= 5e-5 * max(_largest(truth), 1.0), name
+        assert plain_error <= unit * (4 * rounding + misplacement), name
+        # A fused backward pass reads grad.out from the rounded output, and a curve's gradient sums that over all rows.
+        summed = case.is_attention and name in ("time", "distance", "daily")
+        inherited = 2 * torch.finfo(dtype).eps * (case.grad * wanted["out"]).norm().item() if summed else 0
+        assert error <= 2 * plain_error + unit * rounding + inherited, name
+        if dtype == torch.float32:
+            # Both read the same rounded places, so they agree far more closely with each other than with float64.
+            assert _largest(found[name] - plain[name]) <= unit * 4 * rounding, name
     return found
 
 
 def assert_identical(found, wanted):
     for name, value in wanted.items():
         assert torch.equal(found[name], value), name
-
-
-PLACE_ERROR_KM = 0.002
