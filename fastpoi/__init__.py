@@ -7,15 +7,36 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fastpoi import nn
+    from fastpoi.config import Config
+    from fastpoi.errors import InputError
     from fastpoi.ops.attention import relation_attention
     from fastpoi.ops.bias import relation_bias
     from fastpoi.ops.curves import Curve
     from fastpoi.ops.trajectory import Trajectory
+    from fastpoi.training.run import Run, load
+    from fastpoi.training.train import train
 
 __version__ = "0.1.0"
-__all__ = ["Curve", "Trajectory", "relation_attention", "relation_bias"]
+__all__ = [
+    "Config",
+    "Curve",
+    "InputError",
+    "Run",
+    "Trajectory",
+    "load",
+    "nn",
+    "relation_attention",
+    "relation_bias",
+    "train",
+]
 
 _HOMES = {
+    "Config": "config",
+    "InputError": "errors",
+    "Run": "training.run",
+    "load": "training.run",
+    "train": "training.train",
     "Curve": "ops.curves",
     "Trajectory": "ops.trajectory",
     "relation_attention": "ops.attention",
@@ -24,6 +45,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("fastpoi.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'fastpoi' has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"fastpoi.{_HOMES[name]}"), name)

@@ -176,6 +176,8 @@ def write_city(path: str | PathLike[str], pois: int, users: int, checkins: int, 
     suffix = path.suffix.lower()
     if suffix not in (".parquet", ".csv"):
         raise InputError(f"{path}: the name must end in .parquet or .csv")
+    if path.exists():
+        raise InputError(f"{path} already exists; delete it, or choose another name")
     _check_sizes(pois, users, checkins, seed)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:

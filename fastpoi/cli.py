@@ -1,0 +1,197 @@
+"""The command line. Results go to standard output; progress and notices go to standard error.
+
+Each command imports what it needs, so that `--help` starts without torch or pandas.
+"""
+
+import json
+import sys
+import tempfile
+import warnings
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import fastpoi
+from fastpoi.errors import InputError
+
+app = typer.Typer(
+    help="Next point-of-interest recommendation.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+File = Annotated[Path, Argument(metavar="FILE", help="Check-ins: CSV, TSV or Parquet, compressed or not.")]
+RunPath = Annotated[Path, Argument(metavar="RUN", help="A folder that `train` wrote.")]
+Pois = Annotated[Path | None, Option(metavar="FILE", help="The POIs' places, if the check-ins lack them.")]
+Categories = Annotated[Path | None, Option(metavar="FILE", help="A category tree or a two-column table.")]
+Timezone = Annotated[str | None, Option(metavar="ZONE", help="Local time, such as America/New_York.")]
+Settings = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any setting; may be repeated.")]
+Device = Annotated[str | None, Option(metavar="D", help="cpu or cuda. By default a GPU where there is one.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+At = Annotated[str | None, Option(metavar="TIME", help="When the next check-in happens, for a --target-time run.")]
+User = Annotated[str | None, Option(metavar="ID", help="A user of the training file.")]
+
+
+class Format(StrEnum):
+    table = "table"
+    csv = "csv"
+    json = "json"
+    geojson = "geojson"
+
+
+def _settings(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
+    from fastpoi.config import parse_settings
+
+    given = parse_settings({name: value for name, value in flags.items() if value is not False})
+    for pair in pairs or ():
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise InputError(f"--set {pair} has no value; write --set NAME=VALUE")
+        for key, value in parse_settings({name: text}).items():
+            if given.setdefault(key, value) != value:
+                raise InputError(f"{key} is given twice, as {given[key]!r} and {value!r}; give it once")
+    return given
+
+
+def _notice(line: object) -> None:
+    from fastpoi.data.text import terminal_text
+
+    print(terminal_text(str(line)), file=sys.stderr)
+
+
+@app.command()
+def demo() -> None:
+    """Train, evaluate and recommend on a small synthetic city."""
+    from fastpoi.data.synthetic import synthetic_city
+
+    _notice("A synthetic city: every check-in, and so every figure below, is made up.")
+    with tempfile.TemporaryDirectory() as scratch:
+        city, run = synthetic_city(pois=2000, users=500, checkins=60_000).to_pandas(), Path(scratch, "synthetic")
+        fastpoi.train(city, run, max_epochs=12)
+        print("\nAccuracy on the synthetic city")
+        evaluate(run)
+        print("\nRecommendations in the synthetic city")
+        recommend(run, user=city["user"].iloc[0], k=5)
+
+
+@app.command()
+def inspect(
+    file: File,
+    pois: Pois = None,
+    categories: Categories = None,
+    timezone: Timezone = None,
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Show how a file is understood, and which rows cannot be used."""
+    from fastpoi.data.read import read_checkins
+    from fastpoi.data.text import terminal_text
+
+    options = fastpoi.Config.create(**_settings(settings, timezone=timezone))
+    _, report = read_checkins(file, options, pois=pois, categories=categories)
+    print(json.dumps(report.summary(), indent=2) if as_json else "\n".join(map(terminal_text, report.lines())))
+
+
+@app.command()
+def train(
+    file: File,
+    out: Annotated[Path, Option(metavar="RUN", help="A new folder for the run.")],
+    model: Annotated[str | None, Option(metavar="NAME", help="msan-plus (the default), msan or bilstm.")] = None,
+    protocol: Annotated[str | None, Option(metavar="NAME", help="last (the default) or trajectory.")] = None,
+    pois: Pois = None,
+    categories: Categories = None,
+    timezone: Timezone = None,
+    target_time: Annotated[bool, Option("--target-time", help="Tell the model when the next check-in is.")] = False,
+    epochs: Annotated[int | None, Option(min=1, metavar="N", help="Exactly N; else stop on validation.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="0 by default.")] = None,
+    device: Device = None,
+    settings: Settings = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the run's last checkpoint.")] = False,
+    refit: Annotated[bool, Option("--refit", help="Train again on all rows, for serving.")] = False,
+) -> None:
+    """Train a model."""
+    flags = {"model": model, "protocol": protocol, "timezone": timezone, "epochs": epochs, "seed": seed}
+    given = _settings(settings, target_time=target_time, refit=refit, **flags)
+    try:
+        fastpoi.train(file, out, pois=pois, categories=categories, device=device, resume=resume, **given)
+    except KeyboardInterrupt:
+        _notice("stopped; the same command with --resume goes on from the last checkpoint")
+        raise
+
+
+@app.command()
+def evaluate(
+    run: RunPath,
+    split: Annotated[str, Option(metavar="NAME", help="test or validation.")] = "test",
+    as_json: Json = False,
+    device: Device = None,
+) -> None:
+    """Rank the held-out check-ins among all POIs, beside the counting baselines."""
+    from fastpoi.output import evaluation_text
+
+    result = fastpoi.load(run, device).evaluate(split, verbose=True)
+    sys.stdout.write(json.dumps(result, indent=2) + "\n" if as_json else evaluation_text(result))
+
+
+@app.command()
+def recommend(
+    run: RunPath,
+    user: User = None,
+    everyone: Annotated[bool, Option("--all", help="Every user of the training file.")] = False,
+    history: Annotated[Path | None, Option(metavar="FILE", help="Fresh check-ins of known or new users.")] = None,
+    k: Annotated[int, Option("-k", metavar="N", help="POIs for each user.")] = 10,
+    at: At = None,
+    new_only: Annotated[bool, Option("--new-only", help="Leave out the POIs that a user has visited.")] = False,
+    form: Annotated[Format, Option("--format", case_sensitive=False)] = Format.table,
+    device: Device = None,
+) -> None:
+    """Recommend the next POIs."""
+    if (user is not None) + everyone + (history is not None) != 1:
+        raise InputError("give exactly one of --user ID, --all and --history FILE")
+    from fastpoi.output import write_recommendations
+
+    frames = fastpoi.load(run, device).recommend_batches(user, history=history, k=k, at=at, new_only=new_only)
+    write_recommendations(frames, form, sys.stdout)
+
+
+@app.command()
+def plot(
+    run: RunPath,
+    user: User = None,
+    at: At = None,
+    out: Annotated[Path | None, Option(metavar="FOLDER", help="By default RUN/plots.")] = None,
+) -> None:
+    """Draw the training and the learned curves as PNG files; with --user, one user's recommendations."""
+    from fastpoi.plots import plot_run
+
+    for path in plot_run(fastpoi.load(run), user, at=at, out=out):
+        print(path)
+
+
+@app.command()
+def synth(
+    pois: Annotated[int, Option(metavar="N")],
+    users: Annotated[int, Option(metavar="N")],
+    checkins: Annotated[int, Option(metavar="N")],
+    out: Annotated[Path, Option(metavar="FILE", help="A new .parquet or .csv file.")],
+    seed: Annotated[int, Option(metavar="N")] = 0,
+) -> None:
+    """Write a seeded synthetic city."""
+    from fastpoi.data.synthetic import write_city
+
+    write_city(out, pois, users, checkins, seed)
+    _notice(f"wrote {checkins:,} synthetic check-ins to {out}")
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *where, **more: f"fastpoi: {message}\n"
+    try:
+        app(prog_name="fastpoi")
+    except (InputError, OSError, MemoryError, UnicodeEncodeError) as error:
+        _notice(f"fastpoi: {'out of memory' if isinstance(error, MemoryError) else error}")
+        sys.exit(1)

@@ -1,0 +1,118 @@
+"""The data of a run: its check-ins, its POIs and its split."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from fastpoi.data.checkins import Checkins
+from fastpoi.data.pois import poi_attributes
+from fastpoi.data.protocols import Split
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """See Checkins and Split for the fields. What the properties count comes from training rows alone."""
+
+    user_offsets: np.ndarray
+    poi: np.ndarray
+    time: np.ndarray
+    utc_offset_minutes: np.ndarray
+    train_stop: np.ndarray
+    validation: np.ndarray
+    test: np.ndarray
+    poi_coords: np.ndarray  # float64 [P, 2]
+    poi_category: np.ndarray  # int32 [P], -1 for none
+    category_parent: np.ndarray  # int32 [C], -1 for none
+    user_ids: pa.Array
+    poi_ids: pa.Array
+    category_ids: pa.Array
+    category_names: pa.Array
+
+    @classmethod
+    def build(cls, checkins: Checkins, split: Split) -> Corpus:
+        coords, category = poi_attributes(checkins, _training_rows(checkins.user_offsets, split.train_stop))
+        listed = checkins.categories
+        texts = (checkins.user_ids, checkins.poi_ids, listed.ids, listed.names)
+        return cls(
+            checkins.user_offsets,
+            checkins.poi,
+            checkins.time,
+            checkins.utc_offset_minutes,
+            split.train_stop,
+            split.validation,
+            split.test,
+            coords,
+            category,
+            listed.parent,
+            *(pa.array(text, pa.large_string()) for text in texts),
+        )
+
+    def all_training(self) -> Corpus:
+        """The same check-ins with nothing held out."""
+        return replace(self, train_stop=self.user_offsets[1:], validation=self.validation[:0], test=self.test[:0])
+
+    @property
+    def pois(self) -> int:
+        return len(self.poi_coords)
+
+    @property
+    def users(self) -> int:
+        return len(self.train_stop)
+
+    @cached_property
+    def poi_counts(self) -> np.ndarray:
+        """[P] check-ins."""
+        return np.bincount(self.poi[_training_rows(self.user_offsets, self.train_stop)], minlength=self.pois)
+
+    @cached_property
+    def poi_users(self) -> np.ndarray:
+        """[P] distinct visitors."""
+        return np.bincount(self.visits()[1], minlength=self.pois)
+
+    @cached_property
+    def most_popular(self) -> np.ndarray:
+        """[P] POIs, those with the most check-ins first."""
+        return np.argsort(-self.poi_counts, kind="stable")
+
+    def visits(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct pairs of user and POI."""
+        keys = np.repeat(np.arange(self.users) << 32, self.train_stop - self.user_offsets[:-1])
+        keys |= self.poi[_training_rows(self.user_offsets, self.train_stop)]
+        keys.sort()
+        keys = keys[np.diff(keys, prepend=-1) > 0]
+        return keys >> 32, keys & 0xFFFFFFFF
+
+    def user_of(self, rows: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.user_offsets, rows, "right") - 1
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """Every field as numbers. A text field becomes its UTF-8 bytes and their offsets."""
+        arrays = {}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, pa.Array):
+                _, ends, text = value.buffers()
+                offsets = np.frombuffer(ends, np.int64)[value.offset :][: len(value) + 1]
+                arrays[f"{field.name}.offsets"] = offsets - offsets[0]
+                value = np.frombuffer(text or b"", np.uint8)[offsets[0] : offsets[-1]]
+            arrays[field.name] = np.ascontiguousarray(value)
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> Corpus:
+        values = {field.name: arrays[field.name] for field in fields(cls)}
+        for name, text in values.items():
+            if (offsets := arrays.get(f"{name}.offsets")) is not None:
+                values[name] = pa.LargeStringArray.from_buffers(
+                    len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text)
+                )
+        return cls(**values)
+
+
+def _training_rows(user_offsets: np.ndarray, train_stop: np.ndarray) -> np.ndarray:
+    lengths = np.stack([train_stop - user_offsets[:-1], user_offsets[1:] - train_stop], 1)
+    return np.repeat(np.tile([True, False], len(train_stop)), lengths.ravel())
