@@ -1,5 +1,7 @@
 """The module that owns the curves."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +17,8 @@ class RelationBias(nn.Module):
         num_heads: rows of each curve; 1 shares them between any number of heads.
         time_knots, distance_knots: 2 to 16, or 0 for no such curve. Knot k lies at unit * (2**k - 1).
         daily: also learn 24 values over the gap modulo 24 hours.
+        gain: each curve is `gain` times its parameter, so Adam moves it that much faster than the other weights.
+            Useful curves span several units, which takes thousands of steps at a learning rate of 1e-3.
     """
 
     def __init__(
@@ -27,8 +31,13 @@ class RelationBias(nn.Module):
         daily: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        gain: float = 1.0,
     ) -> None:
         super().__init__()
+        if not 0 < gain < math.inf:
+            raise ValueError(f"gain is {gain}; pass a positive number")
+        self.gain = gain
 
         def zeros(knots: int) -> nn.Parameter | None:
             return nn.Parameter(torch.zeros(num_heads, knots, device=device, dtype=dtype)) if knots else None
@@ -41,16 +50,18 @@ class RelationBias(nn.Module):
 
     def curves(self, has_coords: bool = True) -> Curves:
         """The ops' arguments. Without coordinates the distance curve is left out."""
-        time: Tensor | None = self.time
-        distance: Tensor | None = self.distance
-        if not has_coords and distance is not None and time is not None:
+        time, distance, daily = (self._scaled(values) for values in (self.time, self.distance, self.daily))
+        if not has_coords and distance is not None:
             # DistributedDataParallel fails on a parameter that gets no gradient.
-            time, distance = time + 0 * distance.sum(), None
+            time, distance = 0 * distance if time is None else time + 0 * distance.sum(), None
         return Curves(
             None if time is None else Curve(time, self.time_unit_seconds),
             None if distance is None else Curve(distance, self.distance_unit_km),
-            self.daily,
+            daily,
         )
+
+    def _scaled(self, values: Tensor | None) -> Tensor | None:
+        return values if values is None or self.gain == 1 else self.gain * values
 
     def forward(self, trajectory: Trajectory, query_trajectory: Trajectory | None = None) -> Tensor:
         """The dense [B, H, n_q, n] bias: not causal, and zero at padding."""

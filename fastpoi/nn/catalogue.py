@@ -40,6 +40,10 @@ class CatalogueScorer(nn.Module):
     ) -> Tensor:
         """The scores of POIs `ids` [..., k] for `query` [..., d], with gradients."""
         scores = row_scores(query, table, ids)
+        if bias is not None and bias.shape != table.shape[:1]:
+            raise ValueError(f"bias has shape {list(bias.shape)}; the table calls for {list(table.shape[:1])}")
+        if anchors is not None and self.points.shape[1] not in (0, table.shape[0]):
+            raise ValueError(f"table has {table.shape[0]} rows, but coords placed {self.points.shape[1]} POIs")
         scores = scores if bias is None else scores + bias[ids]
         return scores if (term := self.distance_term(anchors, ids)) is None else scores + term
 

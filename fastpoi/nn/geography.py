@@ -75,6 +75,8 @@ class GeographyEncoder(nn.Module):
         """[..., 2] latitude and longitude to [..., embed_dim]; zero where `mask` is false."""
         if coords.dtype not in (torch.float32, torch.float64) or coords.shape[-1:] != (2,):
             raise ValueError(f"coords is {coords.dtype} {list(coords.shape)}; pass float64 or float32 [..., 2] degrees")
+        if mask is not None and (mask.dtype != torch.bool or mask.shape != coords.shape[:-1]):
+            raise ValueError(f"mask is {mask.dtype} {list(mask.shape)}; expected bool {list(coords.shape[:-1])}")
         tiles = _checked_tiles((coords if mask is None else coords.where(mask[..., None], 0)).detach(), self.level)
         if torch.compiler.is_compiling():  # a graph cannot hold a size that depends on values
             out = self.encode(tiles.flatten()).view(*tiles.shape, self.grams.shape[1])

@@ -91,6 +91,10 @@ class SampledSoftmaxLoss(_SampledLoss):
         """The log-weights are the sampler's. `hits` [..., k] is true where a negative is the positive's own POI."""
         if hits.dtype != torch.bool or not hits.shape == negative_log_weight.shape == negatives.shape:
             raise ValueError(f"hits must be bool, and it and negative_log_weight must be {list(negatives.shape)}")
+        if positive_log_weight.shape != positive.shape:
+            raise ValueError(
+                f"positive_log_weight is {list(positive_log_weight.shape)}; expected {list(positive.shape)}"
+            )
         positive, negatives = self._clear(positive, negatives, mask)
         own, others = self._clear(positive_log_weight, negative_log_weight, mask)
         # A hit is masked as a negative and counted for the positive. Only dropping it would inflate likely POIs.

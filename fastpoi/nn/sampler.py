@@ -113,10 +113,10 @@ class NegativeSampler(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """POI ids and their `log_weight`, both of shape anchors.shape + (num_negatives,).
 
-        `users` broadcasts to the anchors' shape. The seed comes from `generator`, or from torch's default.
+        `users` has the anchors' shape, or 1 in places. The seed comes from `generator`, or from torch's default.
         """
         flat = _ids("anchors", anchors)
-        if not isinstance(num_negatives, int | np.integer) or not 0 <= num_negatives * max(len(flat), 1) <= MAX_DRAWS:
+        if not isinstance(num_negatives, int | np.integer) or not 0 <= num_negatives <= MAX_DRAWS // max(len(flat), 1):
             raise ValueError(f"num_negatives is {num_negatives}; pass a whole number >= 0, for at most 2**31 draws")
         if (users is not None) != bool(self._knows_visits):
             raise ValueError("users goes with visited: pass both, to the call and to the constructor, or neither")
@@ -163,9 +163,11 @@ class NegativeSampler(nn.Module):
         absent = [prefix + name for name in _STATE if prefix + name not in state_dict]
         missing_keys.extend(absent)
         if not absent:
-            for name in _STATE:
-                setattr(self, name, _tensor(state_dict[prefix + name], getattr(self, name).dtype))
-            self._build()
+            # Built aside, so that a state that is refused leaves this sampler whole.
+            given = {name: _tensor(state_dict[prefix + name], getattr(self, name).dtype).numpy() for name in _STATE}
+            loaded = object.__new__(NegativeSampler)
+            loaded.__setstate__(self.__getstate__() | given)
+            self.__dict__.update(loaded.__dict__)
 
     def extra_repr(self) -> str:
         popularity_weight, power, decay_km, *_ = self.settings.tolist()
