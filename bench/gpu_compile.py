@@ -140,7 +140,7 @@ def inspect(recorded: Launch, arch: int) -> dict[str, Any]:
     body = Counter(op for address, op, _ in code if address in loops[0] and not any(address in x for x in nested))
     pairs = recorded.tiling.own * recorded.tiling.step / (32 * recorded.tiling.warps)  # of one thread in one tile
     tile = f"{recorded.tiling.own}x{recorded.tiling.step}"
-    tensor_core = sum(count for op, count in body.items() if "MMA" in op)
+    tensor_core = sum(count for op, count in body.items() if op.startswith(("HMMA", "HGMMA")))
     return {
         "kernel": recorded.name,
         "tile": tile,

@@ -40,7 +40,7 @@ class Plan(NamedTuple):
 # bytes an element, head width and demand, and has the tilings of the forward, query and key gradient kernels.
 # The first that fits is taken. bench/gpu_compile.py shows the effect of a change.
 _ATTENTION_TILINGS = (
-    (2, 64, 0, (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))),
+    (2, 64, 2, (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))),
     (2, 64, 3, (Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))),
     (2, 64, 6, (Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 2), Tiling(64, 16, 4, 2))),
     (2, 64, 8, (Tiling(64, 16, 4, 2), Tiling(128, 16, 8, 2), Tiling(64, 16, 4, 2))),

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 from fastpoi import Curve, Trajectory, relation_attention, relation_bias
 from fastpoi.ops.relation import make_relation
@@ -60,11 +59,10 @@ def _assert_compiled_matches_eager(compiled, backend, *masks):
 
 @only("reference", "cpp", "triton")
 def test_one_full_graph_serves_every_length_and_batch_size(backend):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(_loss, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(_loss, backend="aot_eager", fullgraph=True, dynamic=True)
     masks = make_mask(9, range(9), range(4, 9), []), make_mask(13, "holes", *[range(3)] * 5)
-    _assert_compiled_matches_eager(compiled, backend, *masks)
-    assert counter.frame_count == 1
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        _assert_compiled_matches_eager(compiled, backend, *masks)
 
 
 @only("triton" if torch.cuda.is_available() else "cpp")
