@@ -91,7 +91,8 @@ class RelationAttention(nn.Module):
         x = clear_padding("x", x, trajectory, self.embed_dim)
         if query is not None or query_trajectory is not None:
             query = clear_padding("query", x if query is None else query, own, self.embed_dim)
-        mixed = self.mix(*self.project(x, query), trajectory, query_trajectory)
+        q, k, v = self.project(x, query)
+        mixed = self.mix(q, k, v, trajectory, query_trajectory)
         return clear_padding("the output", dense(mixed, self.out_proj.weight, self.out_proj.bias), own, self.embed_dim)
 
     def project(self, x: Tensor, query: Tensor | None = None, norm: nn.LayerNorm | None = None) -> tuple[Tensor, ...]:

@@ -44,7 +44,8 @@ class CatalogueScorer(nn.Module):
             raise ValueError(f"bias has shape {list(bias.shape)}; the table calls for {list(table.shape[:1])}")
         if anchors is not None and self.points.shape[1] not in (0, table.shape[0]):
             raise ValueError(f"table has {table.shape[0]} rows, but coords placed {self.points.shape[1]} POIs")
-        scores = scores if bias is None else scores + bias[ids]
+        # Not bias[ids], whose gradient torch's threads add up in any order.
+        scores = scores if bias is None else scores + bias.gather(0, ids.flatten()).view(ids.shape)
         return scores if (term := self.distance_term(anchors, ids)) is None else scores + term
 
     def distance_term(self, anchors: Tensor | None, ids: Tensor) -> Tensor | None:

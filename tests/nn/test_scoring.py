@@ -6,7 +6,7 @@ import torch
 from fastpoi import Trajectory
 from fastpoi.nn import CatalogueScorer, ReturnHead
 from tests.nn.batches import SIZE, draw_batch, results, shaken
-from tests.ops.cpu_cases import assert_near
+from tests.ops.cpu_cases import assert_near, running_on
 from tests.ops.oracle import _doubling, haversine_km
 
 
@@ -25,6 +25,13 @@ def test_sampled_scores_and_the_curves_gradient_follow_the_formula():
         given["query"] @ given["table"].T + given["bias"] + _doubling(scorer.relation.distance, 0.05, km[None])[0, 0]
     )
     assert_near(results(scorer, scorer(ids=ids, **given)), results(scorer, wanted.gather(1, ids)), 5e-3)
+
+
+def test_gradients_repeat_bit_for_bit_on_two_threads():
+    (scorer, _, given), ids = catalogue(), torch.randint(21, (4, 50_000))
+    scorer.bias = given["bias"] = torch.nn.Parameter(given["bias"])
+    with running_on(threads=2):
+        assert_near(*(results(scorer, scorer(ids=ids, **given)) for _ in range(2)), 0)
 
 
 def test_ranking_agrees_with_the_training_scores():
