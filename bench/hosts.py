@@ -1,0 +1,117 @@
+"""Each host's stock SASRec against the drop-in, at equal settings: python -m bench.hosts FILE [RUN ...]
+
+Each user's last check-in is the test, and all the POIs that the host knows are ranked. It needs the environment of
+requirements/hosts.txt. A run replaces its own entry in the results and leaves the others.
+"""
+
+import argparse
+import json
+import platform
+import statistics
+import time
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import pandas as pd
+import torch
+
+from examples.checkins import load_checkins
+
+RESULTS = Path(__file__).parent / "results" / "hosts.json"
+RUNS = ["rectools/stock", "rectools/curves", "rectools/drop-in", "recbole/stock", "recbole/drop-in"]
+EPOCHS = {"rectools": 20, "recbole": 3}
+SEED = 0
+
+
+def timed(owner: type, method: str, seconds: list[float]) -> Any:
+    """A context in which each call of the method, which trains for one epoch, is timed."""
+    original = getattr(owner, method)
+
+    def measure(*args: Any, **kwargs: Any) -> Any:
+        start = time.perf_counter()
+        result = original(*args, **kwargs)
+        seconds.append(round(time.perf_counter() - start, 3))
+        return result
+
+    return patch.object(owner, method, measure)
+
+
+def run_rectools(checkins: pd.DataFrame, variant: str, epochs: int, seconds: list[float]) -> dict[str, Any]:
+    """The "curves" variant is the drop-in with RecTools' uniform sampler."""
+    from pytorch_lightning.loops import _FitLoop
+    from rectools.models import SASRecModel
+    from rectools.models.nn.transformers.negative_sampler import CatalogUniformSampler
+
+    from examples.rectools_sasrec import SETTINGS, accuracy, hold_out
+    from fastpoi.integrations.rectools import trajectory_sasrec
+
+    settings = SETTINGS | {"loss": "sampled_softmax", "epochs": epochs}
+    dataset, targets = hold_out(checkins)
+    make = SASRecModel if variant == "stock" else trajectory_sasrec
+    torch.manual_seed(SEED)
+    model = make(**settings, **({"negative_sampler_type": CatalogUniformSampler} if variant == "curves" else {}))
+    with timed(_FitLoop, "advance", seconds):
+        model.fit(dataset)
+    sizes = {"targets": len(targets), "pois": len(model.data_preparator.get_known_item_ids())}
+    return {"settings": settings, **sizes, **accuracy(model, dataset, targets)}
+
+
+def run_recbole(checkins: pd.DataFrame, variant: str, epochs: int, seconds: list[float]) -> dict[str, Any]:
+    """Both variants use ExactDataset, so they have the same split. The epoch that is best on validation is tested."""
+    from recbole.model.sequential_recommender import SASRec
+    from recbole.trainer import Trainer
+
+    from examples.recbole_sasrec import SETTINGS, accuracy, fit, prepare
+    from fastpoi.integrations.recbole import TrajectorySASRec
+
+    # RecBole encodes a whole history and scores every POI for each target, which is slow on a CPU without a filter.
+    settings = SETTINGS | {"item_inter_num_interval": "[10,inf)", "epochs": epochs, "seed": SEED}
+    with TemporaryDirectory() as folder:
+        config, (train, validation, test) = prepare(checkins, Path(folder), use_gpu=False, **settings)
+        model = (SASRec if variant == "stock" else TrajectorySASRec)(config, train.dataset)
+        with timed(Trainer, "_train_epoch", seconds):
+            trainer = fit(config, model, train, validation)
+        sizes = {"targets": len(test.dataset), "pois": train.dataset.item_num - 1}
+        return {"settings": settings, **sizes, **accuracy(trainer, test)}
+
+
+def processor() -> str:
+    listing = Path("/proc/cpuinfo")
+    names = [line for line in listing.read_text().splitlines() if "model name" in line] if listing.exists() else []
+    return names[0].partition(": ")[2] if names else platform.machine()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file")
+    parser.add_argument("runs", nargs="*", default=RUNS, help=f"any of {', '.join(RUNS)}; by default all")
+    parser.add_argument("--epochs", type=int)
+    parser.add_argument("--tune", action="store_true", help="drop the test check-ins first, and write nothing")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.runs) - set(RUNS):
+        parser.error(f"there is no run called {unknown.pop()}")
+    checkins = load_checkins(arguments.file)
+    if arguments.tune:
+        checkins = checkins[checkins.duplicated("user_id", keep="last")]
+    for run in arguments.runs:
+        host, variant = run.split("/")
+        seconds: list[float] = []
+        train = run_rectools if host == "rectools" else run_recbole
+        result = train(checkins, variant, arguments.epochs or EPOCHS[host], seconds) | {
+            "median_epoch_seconds": round(statistics.median(seconds), 3),
+            "epoch_seconds": seconds,
+            "data": Path(arguments.file).name,
+            "hardware": {"cpu": processor(), "threads": torch.get_num_threads()},
+            "versions": {"python": platform.python_version()} | {x: version(x) for x in ("torch", "numpy", host)},
+        }
+        print(run, json.dumps(result))
+        if not arguments.tune:
+            earlier = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+            RESULTS.write_text(json.dumps(earlier | {run: result}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
