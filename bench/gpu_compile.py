@@ -92,7 +92,7 @@ def record(call: Call, batch: int = 2, heads: int = 2, n: int = 100, packed: boo
             if call.size:
                 fused = torch.empty(*shape, 3, heads, call.size, dtype=dtype, requires_grad=True)
                 q, k, v = (x if packed else x.transpose(1, 2) for x in fused.unbind(-3))
-                settings = {"causal": call.causal, "dropout_p": 0.1 * call.dropout, "backend": "triton"}
+                settings: dict[str, Any] = {"causal": call.causal, "dropout_p": 0.1 * call.dropout, "backend": "triton"}
                 out = relation_attention(q, k, v, trajectory, *curves, **settings)
             else:
                 out = relation_bias(trajectory, *curves, backend="triton")

@@ -28,7 +28,6 @@ from fastpoi.kernels.tiles import (
     own_slots,
     product,
     query_schedule,
-    reveal,
     store_rows,
     visit,
 )
@@ -111,9 +110,7 @@ def forward_kernel(
                 weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
                 peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
                 if P.dropout:
-                    weights = tl.where(
-                        kept(row_keys, slot_keys(stream, columns, KEY), reveal(dropout.threshold)), weights, 0.0
-                    )
+                    weights = tl.where(kept(row_keys, slot_keys(stream, columns, KEY), dropout), weights, 0.0)
                 total = product(weights, load_rows(v_rows, corner, present, P), total * decay[:, None], P)
 
     live = real & (mass != 0)
@@ -181,9 +178,7 @@ def query_gradient_kernel(
                     scores = _hide(scores, present, slots[:, None], columns[None, :], keys.length - queries.length, P)
                 dweights = product(grad_tile, tl.trans(load_rows(v_rows, corner, present, P)), None, P)
                 if P.dropout:
-                    dweights = tl.where(
-                        kept(row_keys, slot_keys(stream, columns, KEY), reveal(dropout.threshold)), dweights, 0.0
-                    )
+                    dweights = tl.where(kept(row_keys, slot_keys(stream, columns, KEY), dropout), dweights, 0.0)
                 dscores = tl.exp2(scores - row_lse[:, None]) * (dweights - row_delta[:, None])
                 sums = spread_gradient(sums, dscores, positions, P)
                 total = product(dscores, k_tile, total, P)
@@ -246,7 +241,7 @@ def key_gradient_kernel(
                 dweights = product(v_tile, tl.trans(grad_tile), None, P)
                 surviving = weights
                 if P.dropout:
-                    keep = kept(row_keys, slot_keys(stream, columns, QUERY), reveal(dropout.threshold))
+                    keep = kept(row_keys, slot_keys(stream, columns, QUERY), dropout)
                     surviving, dweights = tl.where(keep, weights, 0.0), tl.where(keep, dweights, 0.0)
                 v_total = product(surviving, grad_tile, v_total, P)
                 dscores = weights * (dweights - tl.load(delta + offset + columns, mask=present, other=0.0)[None, :])

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from fastpoi.kernels.tiles import reveal
+
 GOLDEN, FIRST, SECOND = tl.constexpr(0x9E3779B9), tl.constexpr(0x7FEB352D), tl.constexpr(0x846CA68B)
 QUERY, KEY = tl.constexpr(0), tl.constexpr(1)
 
@@ -34,6 +36,6 @@ def slot_keys(stream: tl.tensor, slots: tl.tensor, ROLE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def kept(row_keys: tl.tensor, column_keys: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+def kept(row_keys: tl.tensor, column_keys: tl.tensor, dropout: tl.tuple) -> tl.tensor:
     """[rows, columns], true where a weight survives. Either side may be the queries."""
-    return _scramble(row_keys[:, None] ^ column_keys[None, :]) >= threshold.to(tl.uint32)
+    return _scramble(row_keys[:, None] ^ column_keys[None, :]) >= reveal(dropout.threshold).to(tl.uint32)
