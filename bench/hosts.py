@@ -6,7 +6,6 @@ requirements/hosts.txt. A run replaces its own entry in the results and leaves t
 
 import argparse
 import json
-import platform
 import statistics
 import time
 from importlib.metadata import version
@@ -18,9 +17,10 @@ from unittest.mock import patch
 import pandas as pd
 import torch
 
+from bench import machine
 from examples.checkins import load_checkins
 
-RESULTS = Path(__file__).parent / "results" / "hosts.json"
+RESULTS = machine.RESULTS / "hosts.json"
 RUNS = ["rectools/stock", "rectools/curves", "rectools/drop-in", "recbole/stock", "recbole/drop-in"]
 EPOCHS = {"rectools": 20, "recbole": 3}
 SEED = 0
@@ -78,12 +78,6 @@ def run_recbole(checkins: pd.DataFrame, variant: str, epochs: int, seconds: list
         return {"settings": settings, **sizes, **accuracy(trainer, test)}
 
 
-def processor() -> str:
-    listing = Path("/proc/cpuinfo")
-    names = [line for line in listing.read_text().splitlines() if "model name" in line] if listing.exists() else []
-    return names[0].partition(": ")[2] if names else platform.machine()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file")
@@ -93,7 +87,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.runs) - set(RUNS):
         parser.error(f"there is no run called {unknown.pop()}")
-    checkins = load_checkins(arguments.file)
+    checkins, facts = load_checkins(arguments.file), machine.describe()
     if arguments.tune:
         checkins = checkins[checkins.duplicated("user_id", keep="last")]
     for run in arguments.runs:
@@ -104,8 +98,8 @@ def main() -> None:
             "median_epoch_seconds": round(statistics.median(seconds), 3),
             "epoch_seconds": seconds,
             "data": Path(arguments.file).name,
-            "hardware": {"cpu": processor(), "threads": torch.get_num_threads()},
-            "versions": {"python": platform.python_version()} | {x: version(x) for x in ("torch", "numpy", host)},
+            "hardware": {name: facts[name] for name in ("cpu", "threads")},
+            "versions": {name: facts[name] for name in ("python", "torch", "numpy")} | {host: version(host)},
         }
         print(run, json.dumps(result))
         if not arguments.tune:

@@ -156,6 +156,14 @@ def test_gain_multiplies_adams_first_step():
     assert fast(trajectory).min().item() == pytest.approx(-0.9, rel=1e-3)
 
 
+def test_a_cumulative_curve_stays_flat_past_the_gaps_that_it_was_trained_on():
+    relation = RelationBias(distance_knots=0, cumulative=True)
+    relation(Trajectory(torch.tensor([[0, 2700]])))[0, 0, 1, 0].backward()
+    torch.optim.SGD(relation.parameters(), 1.0).step()
+    found = relation(Trajectory(torch.tensor([[0, 2700, 10**7]])))[0, 0, 0]
+    assert found.tolist() == pytest.approx([-1, -3, -3])
+
+
 def test_mistakes_are_named():
     x, visits = draw_batch()
     attention, trajectory = RelationAttention(SIZE, HEADS), visits.trajectory("cpu")

@@ -22,7 +22,9 @@ def test_sampled_scores_and_the_curves_gradient_follow_the_formula():
     (scorer, coords, given), ids = catalogue(), torch.randint(21, (4, 6))
     km = haversine_km(given["anchors"][:, None], coords)
     wanted = (
-        given["query"] @ given["table"].T + given["bias"] + _doubling(scorer.relation.distance, 0.05, km[None])[0, 0]
+        given["query"] @ given["table"].T
+        + given["bias"]
+        + _doubling(scorer.relation.curves().distance.values, 0.05, km[None])[0, 0]
     )
     assert_near(results(scorer, scorer(ids=ids, **given)), results(scorer, wanted.gather(1, ids)), 5e-3)
 
