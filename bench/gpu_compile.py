@@ -18,11 +18,11 @@ from unittest import mock
 
 import torch
 import triton
-from fastpoi.kernels import launch
-from fastpoi.kernels.plan import Tiling
 from triton.backends.compiler import GPUTarget
 
 from fastpoi import Curve, Trajectory, relation_attention, relation_bias
+from fastpoi.kernels import launch
+from fastpoi.kernels.plan import Tiling
 
 SHARED_LIMITS = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # bytes a block
 BIASES = {"none": (0, 0, 0), "2 knots": (2, 2, 0), "16 knots": (16, 16, 0), "16 knots, daily": (16, 16, 24)}

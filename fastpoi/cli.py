@@ -76,7 +76,7 @@ def demo() -> None:
         print("\nAccuracy on the synthetic city")
         evaluate(run)
         print("\nRecommendations in the synthetic city")
-        recommend(run, user=city["user"].iloc[0], k=5)
+        recommend(run, user=city["user_id"].iloc[0], k=5)
 
 
 @app.command()

@@ -27,8 +27,8 @@ class Config(ReadOptions):
 
     dim: int = 64
     context: int = 512
-    dropout: float = 0.3
-    poi_dropout: float = 0.5
+    dropout: float = 0.1
+    poi_dropout: float = 0.9
     target_time: bool = False
     heads: int = 1
     layers: int = 1
@@ -54,12 +54,13 @@ class Config(ReadOptions):
     epochs: int = 0
     max_epochs: int = 100
     patience: int = 4
+    stop_on: str = "mrr"
     refit: bool = False
     batch_checkins: int = 4096
     last_window_only: bool = False
     learning_rate: float = 0.003
     curve_learning_rate: float = 0.03
-    embedding_learning_rate: float = 0.003
+    embedding_learning_rate: float = 0.001
     weight_decay: float = 0.05
     embedding_weight_decay: float = 0.0
     average_decay: float = 0.98
@@ -96,10 +97,11 @@ _PAPER = {
     "history_features": False,
     "distance_term": False,
     "return_heads": 0,
+    "dropout": 0.5,
     "poi_dropout": 0.0,
     "weight_decay": 0.0,
     "average_decay": 0.0,
-    "patience": 6,
+    "stop_on": "acc@20",
 }
 PRESETS: dict[str, dict[str, Any]] = {
     "msan-plus": {},
@@ -109,7 +111,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "context": 100,
         "layers": 2,
         "knots": 2,
-        "dropout": 0.3,
         "geography": "quadkey",
         "intention": True,
         "loss": "bce",
@@ -119,9 +120,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         "power": 0.0,
         "learning_rate": 0.001,
         "curve_learning_rate": 0.001,
-        "embedding_learning_rate": 0.001,
+        "embedding_learning_rate": 0.005,
+        "embedding_weight_decay": 0.1,
     },
-    "bilstm": _PAPER | {"context": 80, "loss": "bpr-max", "exclude": "anchor", "embedding_learning_rate": 0.01},
+    "bilstm": _PAPER
+    | {"context": 80, "loss": "bpr-max", "exclude": "anchor", "decay_km": 20.0, "embedding_learning_rate": 0.01},
 }
 _MSAN_ONLY = (
     "heads",
@@ -140,6 +143,7 @@ _CHOICES = {
     "protocol": ("last", "trajectory"),
     "geography": ("quadkey", "grid", "none"),
     "loss": ("softmax", "bce", "bpr", "bpr-max"),
+    "stop_on": ("mrr", "acc@1", "acc@5", "acc@10", "acc@20"),
     "exclude": ("none", "visited", "anchor"),
 }
 _RANGES: dict[str, tuple[float, float]] = {

@@ -15,6 +15,7 @@ import math
 
 import triton
 import triton.language as tl
+
 from fastpoi.kernels.curves import add_bias, find_positions, load_tables, spread_gradient, store_sums, zero_sums
 from fastpoi.kernels.dropout import KEY, QUERY, kept, open_stream, slot_keys
 from fastpoi.kernels.geometry import load_points

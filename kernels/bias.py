@@ -10,6 +10,7 @@ The tuples are described in launch.py.
 
 import triton
 import triton.language as tl
+
 from fastpoi.kernels.curves import add_bias, find_positions, load_tables, spread_gradient, store_sums, zero_sums
 from fastpoi.kernels.geometry import load_points
 from fastpoi.kernels.tiles import is_real, locate, open_side, reveal

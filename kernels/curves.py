@@ -11,6 +11,7 @@ Everything that comes in threes is ordered time, distance, daily.
 
 import triton
 import triton.language as tl
+
 from fastpoi.kernels.geometry import daily_seconds, gap_seconds, scaled_km
 
 HOURS = tl.constexpr(24)  # no other curve has this many knots, so the count tells the kind

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+
 from fastpoi.kernels.tiles import reveal
 
 GOLDEN, FIRST, SECOND = tl.constexpr(0x9E3779B9), tl.constexpr(0x7FEB352D), tl.constexpr(0x846CA68B)

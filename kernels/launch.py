@@ -15,10 +15,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch import Tensor
+
 from fastpoi.kernels import attention, bias
 from fastpoi.kernels.plan import BIAS_TILING, NEAR_KM, Plan, Tiling, attention_tilings
 from fastpoi.kernels.tiles import INTERPRETED, conceal
-from torch import Tensor
 
 MAX_ROW_STRIDE = 2**23  # offsets within a tile have 32 bits
 

@@ -1,5 +1,6 @@
 """What MSAN and Bi-LSTM-Attention share: the table of rows, the negatives, and the loss on the catalogue."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -59,7 +60,7 @@ class Recommender(nn.Module):
 
     def reset_table(self) -> None:
         """Apart from the constructor, because a loaded model would only overwrite it."""
-        self.table.normal_(std=0.02 if self.places.composed else 0.1)
+        self.table.normal_(std=0.02 if self.places.composed else 0.07)
         self.table[0] = 0
 
     @cached_property
@@ -152,5 +153,8 @@ class Recommender(nn.Module):
         correction = (
             (log_weights[:, 0], log_weights[:, 1:], ids[:, 1:] == ids[:, :1]) if self.config.loss == "softmax" else ()
         )
+        if self.config.loss == "bce":
+            # The odds of one positive among k negatives. Without them the first epochs only push all scores down.
+            scores = scores - math.log(self.config.negatives)
         positive, negatives = scores.split([1, ids.shape[1] - 1], 1)
         return self.criterion(positive.squeeze(1), negatives, *correction, mask=batch["counted"])

@@ -62,6 +62,13 @@ class BiLSTMAttention(Recommender):
         self.preference = nn.Linear(2 * dim, dim)
         self.output = nn.Linear(2 * dim, dim)
         self.dropout = nn.Dropout(config.dropout)
+        # Start as a model that passes its inputs on, and so already scores the history's own POIs highly.
+        with torch.no_grad():
+            for lstm in (self.onwards, self.backwards):
+                lstm.get_parameter("weight_ih_l0")[2 * dim : 3 * dim] = 3 * torch.eye(dim)  # the cell's input
+                lstm.get_parameter("bias_ih_l0")[dim : 2 * dim] += 1  # the forget gate
+            self.output.weight.copy_(torch.eye(dim).repeat(1, 2))
+            self.times.mul_(0.1)
 
     def describe(self, sequences: Sequences, generator: torch.Generator | None, fixed_sizes: bool) -> Batch:
         total = len(sequences.poi)
@@ -112,13 +119,17 @@ class BiLSTMAttention(Recommender):
 
         lasts = [state[:, 0] for state in states]
         current = torch.cat([group.index[:, 0] for group in batch["prefixes"]])
-        joined = torch.cat([row_sums(long_term, current[:, None]), torch.cat(lasts)], 1)
+        long_term = row_sums(long_term, current[:, None])
+        joined = torch.cat([long_term, torch.cat(lasts)], 1)
         wishes = dense(joined, self.preference.weight, self.preference.bias).split([len(last) for last in lasts])
         weights, attended = [], []
         for group, state, wish in zip(batch["prefixes"], states, wishes, strict=True):
             weights.append((state * wish[:, None]).sum(-1).where(group.real, -torch.inf).softmax(-1))
             attended.append((state * weights[-1][..., None]).sum(1))
-        joined = row_sums(torch.cat([torch.cat(attended), torch.cat(lasts)], 1), batch["asking_row"][:, None])
+        # With the summary added, or a session's first check-in, which has only itself to attend to, would lose it.
+        joined = row_sums(
+            torch.cat([torch.cat(attended) + long_term, torch.cat(lasts)], 1), batch["asking_row"][:, None]
+        )
         return dense(self.dropout(joined), self.output.weight, self.output.bias).tanh(), weights
 
     def losses(self, batch: Batch, rows: Tensor) -> dict[str, Tensor]:

@@ -51,6 +51,25 @@ class MSAN(Recommender):
             self.intention_criterion = BinaryCrossEntropyLoss("sum")
         if config.return_heads:
             self.return_head = ReturnHead(dim, config.return_heads, signals.MATCHES, dropout=config.dropout)
+        else:
+            self._start_by_copying()
+
+    @torch.no_grad()
+    def _start_by_copying(self) -> None:
+        """Start with a POI's vector passed on to the query, so that the history's own POIs already score highly.
+
+        Without a return head that is the only way to predict a return, and random weights learn it very slowly.
+        """
+        identity = torch.eye(self.config.dim)
+        self.sequence_encoder.poi_map.weight.copy_(4 * identity)
+        self.output.weight.copy_(identity)
+        for name, weight in self.named_parameters():
+            if name.endswith(
+                ("out_proj.weight", "linear2.weight", "intention_output.weight", "grams", "positions", "times")
+            ):
+                weight.mul_(0.1)
+            elif name.endswith(("linear2.bias", "poi_map.bias")):
+                weight.zero_()
 
     @cached_property
     def category_negatives(self) -> Negatives:

@@ -21,7 +21,7 @@ def encoder_layer(config: Config, with_distance: bool) -> IntervalEncoderLayer:
     knots = 0 if config.knots == 2 else config.knots
     # Fewer knots keep the reach of sixteen.
     stretch = (2**15 - 1) / (2**config.knots - 1)
-    relation = RelationBias(config.heads, knots, 900 * stretch, knots * with_distance, 0.05 * stretch)
+    relation = RelationBias(config.heads, knots, 900 * stretch, knots * with_distance, 0.05 * stretch, cumulative=True)
     return IntervalEncoderLayer(
         config.dim, config.heads, config.dim, config.dropout, norm_first=True, relation=relation
     )

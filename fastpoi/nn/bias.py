@@ -19,6 +19,8 @@ class RelationBias(nn.Module):
         daily: also learn 24 values over the gap modulo 24 hours.
         gain: each curve is `gain` times its parameter, so Adam moves it that much faster than the other weights.
             Useful curves span several units, which takes thousands of steps at a learning rate of 1e-3.
+        cumulative: the time and distance parameters are the steps from knot to knot. A curve then stays flat past
+            the largest interval seen in training, where it would otherwise go back to zero.
     """
 
     def __init__(
@@ -33,11 +35,12 @@ class RelationBias(nn.Module):
         dtype: torch.dtype | None = None,
         *,
         gain: float = 1.0,
+        cumulative: bool = False,
     ) -> None:
         super().__init__()
         if not 0 < gain < math.inf:
             raise ValueError(f"gain is {gain}; pass a positive number")
-        self.gain = gain
+        self.gain, self.cumulative = gain, cumulative
 
         def zeros(knots: int) -> nn.Parameter | None:
             return nn.Parameter(torch.zeros(num_heads, knots, device=device, dtype=dtype)) if knots else None
@@ -51,6 +54,8 @@ class RelationBias(nn.Module):
     def curves(self, has_coords: bool = True) -> Curves:
         """The ops' arguments. Without coordinates the distance curve is left out."""
         time, distance, daily = (self._scaled(values) for values in (self.time, self.distance, self.daily))
+        if self.cumulative:
+            time, distance = (None if steps is None else steps.cumsum(1) for steps in (time, distance))
         if not has_coords and distance is not None:
             # DistributedDataParallel fails on a parameter that gets no gradient.
             time, distance = 0 * distance if time is None else time + 0 * distance.sum(), None

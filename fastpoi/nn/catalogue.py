@@ -30,7 +30,7 @@ class CatalogueScorer(nn.Module):
         require_degrees(places)
         knots = 0 if coords is None else distance_knots
         self.relation = RelationBias(
-            1, 0, distance_knots=knots, distance_unit_km=distance_unit_km, device=places.device
+            1, 0, distance_knots=knots, distance_unit_km=distance_unit_km, device=places.device, cumulative=True
         )
         # Float32 bits in an integer buffer, which `.half()` leaves alone.
         self.register_buffer("points", unit_vectors(places).float().view(torch.int32), persistent=False)

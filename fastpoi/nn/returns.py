@@ -27,7 +27,7 @@ class ReturnHead(nn.Module):
         self.norm = nn.LayerNorm(embed_dim)
         self.content = nn.Linear(embed_dim, 2 * num_heads * head_dim)
         self.control = nn.Linear(embed_dim, num_heads * num_matches + num_heads + 1)
-        self.relation = RelationBias(num_heads, daily=True)
+        self.relation = RelationBias(num_heads, daily=True, cumulative=True)
         # The heads start with different memories, or they would stay alike.
         self.steps = nn.Parameter(-torch.linspace(0, 0.7, num_heads)[:, None] * torch.arange(MAX_KNOTS))
         self.match_bias = nn.Parameter(torch.zeros(num_heads, num_matches))

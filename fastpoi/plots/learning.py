@@ -12,8 +12,6 @@ from fastpoi.training.run import Run
 _PANELS = {
     "poi_loss": "POI loss per check-in",
     "intention_loss": "Intention loss per check-in",
-    "mrr": "Validation MRR",
-    "acc@10": "Validation Acc@10",
 }
 _TIME_TICKS = {
     0: "0",
@@ -32,17 +30,20 @@ def training_figure(run: Run) -> Figure | None:
     history = run.history
     if not history:
         return None
-    names = [name for name in _PANELS if name in history[0]]
+    names, metric = list(history[0]), run.config.stop_on
     figure = Figure((3.6 * max(len(names), 2), 3.2), layout="constrained")
     figure.suptitle(f"{run.config.model}, protocol {run.config.protocol}")
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
         axes.plot(np.arange(len(history)) + 1, [entry[name] for entry in history], marker="o", markersize=3)
-        if "mrr" in names:
+        if metric in names:
             axes.axvline(
-                int(np.argmax([entry["mrr"] for entry in history])) + 1, color="grey", linestyle=":", label="best epoch"
+                int(np.argmax([entry[metric] for entry in history])) + 1,
+                color="grey",
+                linestyle=":",
+                label="best epoch",
             )
             axes.legend(frameon=False)
-        axes.set(title=_PANELS[name], xlabel="epoch")
+        axes.set(title=_PANELS.get(name, f"Validation {name}"), xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure
 

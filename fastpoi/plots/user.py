@@ -43,7 +43,7 @@ def user_figure(run: Run, user: Any, at: Moment | None) -> Figure:
     else:
         weights = np.exp(best["score"] - best["score"].max())
         title, shares = (
-            f"Predicted intention, summed over the top {len(best):,} POIs",
+            f"Predicted intention (top {len(best):,} POIs)",
             pd.Series((weights / weights.sum()).to_numpy(), best["category"]),
         )
     _draw_intention(panels["intention"], title, shares[shares.index != ""].groupby(level=0).sum().nlargest(_CATEGORIES))

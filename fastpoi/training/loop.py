@@ -88,21 +88,21 @@ class Trainer:
         self.saved_at = time.monotonic()
 
     def run(self) -> None:
-        progress = self.progress
+        progress, metric = self.progress, self.config.stop_on
         while not self._finished():
             started = time.monotonic()
             entry = self._train_epoch() | self._validate()
             progress.epoch, progress.step = progress.epoch + 1, 0
-            best = max((past.get("mrr", -1.0) for past in progress.history), default=-1.0)
+            best = max((past.get(metric, -1.0) for past in progress.history), default=-1.0)
             progress.history.append(entry)
-            if entry.get("mrr", math.inf) > best:
+            if entry.get(metric, math.inf) > best:
                 progress.best_epoch = progress.epoch
             self._save(with_model=progress.best_epoch == progress.epoch)
             figures = "  ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in entry.items())
             self.display.say(f"epoch {progress.epoch}  {figures}  {time.monotonic() - started:.1f} s")
         if len(self.validation):
-            score = progress.history[progress.best_epoch - 1]["mrr"]
-            self.display.say(f"kept epoch {progress.best_epoch}, with the best validation MRR, {score:.4f}")
+            score = progress.history[progress.best_epoch - 1][metric]
+            self.display.say(f"kept epoch {progress.best_epoch}, with the best validation {metric}, {score:.4f}")
 
     def _finished(self) -> bool:
         config, progress = self.config, self.progress
@@ -137,7 +137,7 @@ class Trainer:
             return {}
         with self.learner.averaged() as model, self.display.bar("validation", len(self.validation)) as advance:
             metrics = rank_metrics(rank_targets(Ranker(model), self.validation, self.team, advance))
-        return {name: metrics[name] for name in ("acc@10", "mrr")}
+        return {name: metrics[name] for name in ("acc@10", "mrr", self.config.stop_on)}
 
     def _stop_unless_finite(self, *tensors: Tensor) -> None:
         if not torch.stack([tensor.sum().double() for tensor in tensors]).isfinite().all():

@@ -8,9 +8,9 @@ import pytest
 pytest.importorskip("triton", reason="Triton is for Linux only")
 
 import triton
-from fastpoi.kernels import plan
 
 from bench.gpu_compile import SHARED_LIMITS, Call, fingerprints, inspect_call, record
+from fastpoi.kernels import plan
 
 # Registers and instruction counts move with the compiler, and the table was tuned with 3.9.
 TUNED = triton.__version__.startswith("3.9.")

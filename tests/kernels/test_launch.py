@@ -5,10 +5,9 @@ import torch
 
 pytest.importorskip("triton", reason="Triton is for Linux only")
 
-from fastpoi.kernels import attention, launch
-
 from bench.gpu_compile import Call, record
 from fastpoi import Curve, Trajectory, relation_attention, relation_bias
+from fastpoi.kernels import attention, launch
 from fastpoi.ops.relation import make_relation
 from tests.ops.oracle import assert_matches, compute, device_of, draw_case, make_mask, only
 

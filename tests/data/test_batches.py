@@ -1,0 +1,46 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastpoi.data.batches import Epoch, renumber, spread
+from fastpoi.data.corpus import Corpus
+from tests.cities import city_frame, corpus_of, small_corpus
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.integers(1, 90), st.integers(1, 2000), st.integers(0, 99))
+def test_an_epoch_has_each_training_target_once(context, batch_checkins, seed):
+    corpus = small_corpus()
+    epoch = Epoch(corpus, context, batch_checkins, False, np.random.default_rng(seed))
+    expected = spread(corpus.user_offsets[:-1] + 1, corpus.train_stop)[1]
+    assert (np.sort(spread(epoch.starts, epoch.stops)[1] + 1) == expected).all()
+    assert (epoch.stops - epoch.starts).max() <= context
+    assert (corpus.user_of(epoch.starts) == corpus.user_of(epoch.stops)).all()
+    sizes = [epoch.checkins(number, number + 1) for number in range(len(epoch))]
+    assert sum(sizes) == len(expected) and min(sizes) > 0
+    padded = epoch.batch(len(epoch) - 1, fixed_sizes=True)
+    assert len(padded.poi) == batch_checkins + context and (padded.target >= 0).sum() == sizes[-1]
+
+
+def test_the_papers_rule_keeps_only_the_last_window():
+    corpus = small_corpus()
+    epoch = Epoch(corpus, 10, 100, True, np.random.default_rng(0))
+    assert (np.sort(epoch.stops) == corpus.train_stop[corpus.train_stop - corpus.user_offsets[:-1] > 1] - 1).all()
+    assert (epoch.stops - epoch.starts).max() == 10
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.lists(st.integers(0, 50)), st.lists(st.integers(0, 50)))
+def test_renumbering_keeps_every_id(first, second):
+    distinct, places = renumber(51, np.array(first, np.int64), np.array(second, np.int64))
+    assert distinct.tolist() == sorted({0, *first, *second})
+    assert [distinct[place].tolist() for place in places] == [first, second]
+
+
+def test_a_corpus_survives_its_arrays():
+    frame = city_frame().drop(columns=["category", "parent_category"])
+    frame["user"] = "é," + frame["user"]
+    corpus = corpus_of(frame)
+    again = Corpus.from_arrays(corpus.to_arrays())
+    assert again.user_ids.to_pylist() == sorted(set(frame["user"]))
+    assert len(again.category_names) == 0 and (again.time == corpus.time).all()
