@@ -25,6 +25,12 @@ def pytest_addoption(parser):
     parser.addoption("--tiny", action="store_true", help="a rehearsal: tiny sizes, no code generation, every contender")
 
 
+def pytest_sessionstart():
+    # glibc keeps freed memory only once it has freed a large block, as any real program soon does. Doing so here
+    # puts every contender in that state, whatever ran before it.
+    torch.empty(30_000_000, dtype=torch.uint8)
+
+
 def pytest_sessionfinish(session):
     option = session.config.option
     if option.results and ROWS:

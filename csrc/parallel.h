@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <exception>
@@ -15,15 +16,23 @@ namespace fastpoi {
 inline bool forked = false;
 inline const int fork_watch = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
-// Hands out the numbers below `count`, each once.
+// One thread's source of the numbers below `count`. Each goes to one thread, in runs of consecutive ones.
 class Tasks {
 public:
-    explicit Tasks(std::int64_t count) : count(count) {}
-    bool take(std::int64_t& task) { return (task = next.fetch_add(1, std::memory_order_relaxed)) < count; }
+    Tasks(std::atomic<std::int64_t>& taken, std::int64_t count, int threads)
+        : taken(taken), count(count), run(std::clamp<std::int64_t>(count / (8 * threads), 1, 16)) {}
+
+    bool take(std::int64_t& task) {
+        if (!has_next()) next = taken.fetch_add(run, std::memory_order_relaxed), end = std::min(next + run, count);
+        return (task = next++) < count;
+    }
+    // Whether the task after the last one taken is this thread's too.
+    bool has_next() const { return next < end; }
 
 private:
-    const std::int64_t count;
-    std::atomic<std::int64_t> next{0};
+    std::atomic<std::int64_t>& taken;
+    const std::int64_t count, run;
+    std::int64_t next = 0, end = 0;
 };
 
 // Lets the parts of each group add to a shared result in a fixed order. Tasks are handed out in that order, so the
@@ -47,12 +56,16 @@ private:
 template <class Work>
 void parallel(int threads, std::int64_t count, const Work& work) {
     if (count <= 0) return;
-    Tasks tasks(count);
-    if (threads <= 1 || count == 1 || forked) return work(tasks);
+    std::atomic<std::int64_t> taken{0};
+    auto serve = [&] {
+        Tasks tasks(taken, count, std::max(threads, 1));
+        work(tasks);
+    };
+    if (threads <= 1 || count == 1 || forked) return serve();
     std::exception_ptr failure;
 #pragma omp parallel num_threads(threads)
     try {
-        work(tasks);
+        serve();
     } catch (...) {
 #pragma omp critical
         failure = std::current_exception();

@@ -38,7 +38,7 @@ class Config(ReadOptions):
     category_levels: int = 2
     history_features: bool = True
     distance_term: bool = True
-    return_heads: int = 4
+    return_heads: int = 8
     session_gap_hours: float = 24.0
 
     loss: str = "softmax"
@@ -58,12 +58,12 @@ class Config(ReadOptions):
     refit: bool = False
     batch_checkins: int = 4096
     last_window_only: bool = False
-    learning_rate: float = 0.003
-    curve_learning_rate: float = 0.03
-    embedding_learning_rate: float = 0.001
-    weight_decay: float = 0.05
+    learning_rate: float = 0.005
+    curve_learning_rate: float = 0.01
+    embedding_learning_rate: float = 0.0004
+    weight_decay: float = 1.0
     embedding_weight_decay: float = 0.0
-    average_decay: float = 0.98
+    average_decay: float = 0.99
     validation_users: int = 5000
     checkpoint_seconds: float = 120.0
 
@@ -102,6 +102,7 @@ _PAPER = {
     "weight_decay": 0.0,
     "average_decay": 0.0,
     "stop_on": "acc@20",
+    "patience": 6,
 }
 PRESETS: dict[str, dict[str, Any]] = {
     "msan-plus": {},
@@ -124,7 +125,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "embedding_weight_decay": 0.1,
     },
     "bilstm": _PAPER
-    | {"context": 80, "loss": "bpr-max", "exclude": "anchor", "decay_km": 20.0, "embedding_learning_rate": 0.01},
+    | {
+        "context": 80,
+        "loss": "bpr-max",
+        "exclude": "anchor",
+        "decay_km": 20.0,
+        "learning_rate": 0.003,
+        "embedding_learning_rate": 0.01,
+    },
 }
 _MSAN_ONLY = (
     "heads",

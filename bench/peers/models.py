@@ -141,7 +141,7 @@ def msan_loss(model: nn.Module, batch: dict[str, Any], rows: Tensor, padded: Pad
     if encoder.features is not None:
         x = x + functional.embedding_bag(batch["features"], encoder.features, mode="sum")
     if encoder.geography is not None:
-        x = x + take(_geography(encoder.geography, batch["tiles"]), batch["tile_of"][:, 0])
+        x = x + take(_geography(encoder.geography, batch["tiles"]) / config.dim, batch["tile_of"][:, 0])
     if model.intervals is not None:
         shared = model.intervals(True)
         by_time = [lookup(shared.time.values, gap.abs() / shared.time.unit) for gap, _ in intervals]

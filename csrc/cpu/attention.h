@@ -39,13 +39,14 @@ void attention_forward(const Attention& a, int threads) {
                         store(at, load(at) * shrink);
             }
             product(s.size, width, tile.rows, {v + tile.first_row * s.pitch, 1, s.pitch}, s.tile, width, out_columns,
-                    width, true);
+                    width, true, &s.upcoming);
         };
 
         for (int64_t task; tasks.take(task);) {
             s.start(task);
             s.pad_keys(v, a.v);
             mask.start(plan, task, s.pairs.keys);
+            s.expect(tasks, task, {&a.out, &a.scoring.q}, {&a.v, &a.scoring.k});
             s.clear_left_out(a.out, s.pairs.queries, s.size);
             s.clear_left_out(a.lse, s.pairs.queries, 1);
             s.each_block([&] {
@@ -80,7 +81,7 @@ void attention_backward(const Attention& a, Floats grad, const ScoringGradients&
             const Mask dropout = mask;
             const uint32_t* column_keys = mask.column_keys + tile.first_row;
             float *weights = s.tile, *ds = dscores;
-            product(tile.rows, width, s.size, {v + offset, pitch, 1}, g_columns, width, ds, width, false);
+            product(tile.rows, width, s.size, {v + offset, pitch, 1}, g_columns, width, ds, width, false, &s.upcoming);
             for (int lane = 0; lane < width; lane += L) {
                 vu row_key = dropout.row_key((vu)s.query_slots(lane));
                 vf row_lse = lse[lane / L], row_delta = delta[lane / L];
@@ -91,7 +92,7 @@ void attention_backward(const Attention& a, Floats grad, const ScoringGradients&
                     store(weights + at, kept);
                 }
             }
-            product(tile.rows, pitch, s.query_count, {weights, width, 1}, g, pitch, dv + offset, pitch, true);
+            product(tile.rows, pitch, s.query_count, {weights, width, 1}, g, pitch, dv + offset, pitch, true, &s.upcoming);
             s.add_gradient(tile, ds);
         };
 
@@ -99,6 +100,7 @@ void attention_backward(const Attention& a, Floats grad, const ScoringGradients&
             s.start(task);
             s.pad_keys(v, a.v);
             mask.start(plan, task, s.pairs.keys);
+            s.expect(tasks, task, {&grads.q, &a.out, &grad, &a.scoring.q}, {&grad_v, &grads.k, &a.v, &a.scoring.k});
             clear(dv, s.pairs.keys.count * pitch);
             s.each_block(totals, task, [&] {
                 s.pad_block(g, grad);

@@ -20,6 +20,11 @@ struct DenseSetup {
     }
 
     INLINE int count(int64_t block) const { return std::min<int64_t>(DENSE_ROWS, rows - block * DENSE_ROWS); }
+    INLINE void expect(Upcoming& upcoming, int64_t block, std::initializer_list<const Floats*> tensors) const {
+        upcoming.reset();
+        for (const Floats* x : tensors)
+            if (*x && block < blocks) upcoming.add(x->at(block * DENSE_ROWS), x->stride[0], count(block), x->shape[1]);
+    }
     INLINE vu keys(uint32_t row_key, int64_t c) const { return row_key ^ *reinterpret_cast<const vu*>(column_keys + c); }
 
     // Writes a block's rows with zero mean and unit variance to `unit`, and scaled and shifted to `normed`.
@@ -67,6 +72,7 @@ void dense_forward(const Dense& d, int threads) {
     parallel(threads, ceil_div(p.blocks, GROUP), [&](Tasks& tasks) {
         Buffer<float> normed(DENSE_ROWS * p.in_pitch), sums(DENSE_ROWS * p.out_pitch);
         float inverse_std[DENSE_ROWS];
+        Upcoming upcoming;
         const Mask mask = p.mask;
         const int64_t out = p.out, pitch = p.out_pitch;
         const bool relu = d.relu;
@@ -76,7 +82,8 @@ void dense_forward(const Dense& d, int threads) {
                 int64_t first = block * DENSE_ROWS;
                 Strided x{d.x.at(first), d.x.stride[0], 1};
                 if (d.norm_weight) p.normalise(d, block, normed, normed, inverse_std), x = {normed, p.in_pitch, 1};
-                product(p.count(block), pitch, p.in, x, columns, pitch, sums, pitch, false);
+                p.expect(upcoming, block + 1, {&d.out, &d.residual, &d.x});
+                product(p.count(block), pitch, p.in, x, columns, pitch, sums, pitch, false, &upcoming);
                 for (int r = 0; r < p.count(block); r++) {
                     const float *from = sums + r * pitch, *residual = d.residual ? d.residual.at(first + r) : nullptr;
                     float* to = d.out.at(first + r);
@@ -133,6 +140,7 @@ void dense_backward(const Dense& d, Floats grad, const DenseGradients& grads, in
         Buffer<float> unit(DENSE_ROWS * in_pitch), x(DENSE_ROWS * in_pitch), dx(DENSE_ROWS * in_pitch);
         Buffer<float> g(DENSE_ROWS * out_pitch);
         float inverse_std[DENSE_ROWS];
+        Upcoming upcoming;
         const Mask mask = p.mask;
         for (int64_t piece; tasks.take(piece);) {
             float *dweight = all_sums + piece * floats, *dgain = dweight + out * in_pitch;
@@ -156,8 +164,9 @@ void dense_backward(const Dense& d, Floats grad, const DenseGradients& grads, in
                 }
                 if (d.norm_weight) p.normalise(d, block, unit, x, inverse_std);
                 else for (int r = 0; r < n; r++) pad_row(x + r * in_pitch, d.x.at(first + r), p.in);
-                product(out, in_pitch, n, {g, 1, out_pitch}, x, in_pitch, dweight, in_pitch, true);
-                product(n, in_pitch, out, {g, out_pitch, 1}, weight, in_pitch, dx, in_pitch, false);
+                p.expect(upcoming, block + 1, {&grads.x, &d.x, &d.out, &grad});
+                product(out, in_pitch, n, {g, 1, out_pitch}, x, in_pitch, dweight, in_pitch, true, &upcoming);
+                product(n, in_pitch, out, {g, out_pitch, 1}, weight, in_pitch, dx, in_pitch, false, &upcoming);
                 if (d.norm_weight)
                     normalise_backward(p, n, dx, unit, inverse_std, dgain, dshift, grads.x.at(first), grads.x.stride[0]);
                 else for (int r = 0; r < n; r++) trim_row(grads.x.at(first + r), dx + r * in_pitch, p.in);

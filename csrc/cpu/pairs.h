@@ -14,16 +14,20 @@ public:
     template <class Wanted>
     void gather(int64_t sequence, Wanted wanted) {
         const int64_t* span = spans.at(sequence);
-        start = span[START], length = span[LENGTH], count = 0;
-        for (int slot = 0; slot < length; slot++) {
-            slots[count] = slot;
-            count += wanted(start + slot);
-        }
-        if (!count) return;
+        start = span[START], length = span[LENGTH];
+        int32_t* slot = slots;
+        int found = 0;
+        for (int i = 0, end = length; i < end; i++) slot[found] = i, found += wanted(span[START] + i);
+        if (!(count = found)) return;
         // Spare lanes repeat the last check-in, so that they widen no range of positions.
-        for (int i = count; i < count + L; i++) slots[i] = slots[count - 1];
-        for (int p = 0; p < REAL; p++)
-            for (int i = 0; i < count + L; i++) chosen[p * pitch + i] = all.at(p)[start + slots[i]];
+        store(reinterpret_cast<float*>(slot + found), (vf)splat(slot[found - 1]));
+        for (int p = 0; p < REAL; p++) {
+            float* to = chosen + p * pitch;
+            const float* from = all.at(p) + start;
+            if (slot[found - 1] - slot[0] == found - 1) pad_row(to, from + slot[0], found);
+            else for (int i = 0; i < found; i++) to[i] = from[slot[i]];
+            store(to + found, splat(from[slot[found - 1]]));
+        }
     }
     void gather_real(int64_t sequence) {
         gather(sequence, [this](int64_t slot) { return is_real(slot); });

@@ -6,6 +6,32 @@ struct Strided {
     int64_t row, column;
 };
 
+// Rows that the next piece of work will read or write. A product asks for a few between its blocks, so that they come
+// from memory while it computes. On short sequences, waiting for them otherwise takes as long as the products.
+class Upcoming {
+public:
+    INLINE void reset() { count = 0; }
+    INLINE void add(const float* first, int64_t stride, int64_t rows, int64_t size) {
+        if (rows > 0) runs[count++] = {first, stride, rows, size};
+    }
+    INLINE void fetch(int64_t floats) {
+        while (count && floats > 0) {
+            Run& run = runs[count - 1];
+            for (int64_t c = 0; c < run.size; c += 16) __builtin_prefetch(run.row + c, 0, 2);
+            __builtin_prefetch(run.row + run.size - 1, 0, 2);
+            run.row += run.stride, floats -= padded(run.size);
+            count -= !--run.rows;
+        }
+    }
+
+private:
+    struct Run {
+        const float* row;
+        int64_t stride, rows, size;
+    } runs[8];
+    int count = 0;
+};
+
 template <int Rows, int Vectors>
 INLINE void product_block(Strided a, const float* b, int64_t ldb, float* c, int64_t ldc, int64_t depth, bool add) {
     vf sums[Rows][Vectors];
@@ -24,16 +50,19 @@ INLINE void product_block(Strided a, const float* b, int64_t ldb, float* c, int6
 }
 
 template <int Rows, int Vectors>
-void product_panel(int64_t rows, Strided a, const float* b, int64_t ldb, float* c, int64_t ldc, int64_t depth, bool add) {
-    for (; rows >= Rows; rows -= Rows, a.data += Rows * a.row, c += Rows * ldc)
+void product_panel(int64_t rows, Strided a, const float* b, int64_t ldb, float* c, int64_t ldc, int64_t depth, bool add,
+                   Upcoming* upcoming) {
+    for (; rows >= Rows; rows -= Rows, a.data += Rows * a.row, c += Rows * ldc) {
+        if (upcoming) upcoming->fetch(depth * Rows * Vectors * L / 32);
         product_block<Rows, Vectors>(a, b, ldb, c, ldc, depth, add);
+    }
     if constexpr (Rows > 1)
-        if (rows) product_panel<(Rows > 4 ? 4 : Rows / 2), Vectors>(rows, a, b, ldb, c, ldc, depth, add);
+        if (rows) product_panel<(Rows > 4 ? 4 : Rows / 2), Vectors>(rows, a, b, ldb, c, ldc, depth, add, upcoming);
 }
 
 // `width` is a multiple of L. The blocks fill 32 registers with AVX-512 and 16 elsewhere.
 inline void product(int64_t rows, int64_t width, int64_t depth, Strided a, const float* b, int64_t ldb, float* c,
-                    int64_t ldc, bool add) {
+                    int64_t ldc, bool add, Upcoming* upcoming = nullptr) {
     constexpr int WIDEST = L == 16 ? 4 : 3;
     for (int64_t left = width / L; left > 0;) {
         int vectors = left == WIDEST + 1 ? WIDEST - 1 : std::min<int64_t>(left, WIDEST);
@@ -41,7 +70,7 @@ inline void product(int64_t rows, int64_t width, int64_t depth, Strided a, const
                      : vectors == 2 ? product_panel<(L == 16 ? 8 : 6), 2>
                      : vectors == 3 ? product_panel<(L == 16 ? 8 : 4), 3>
                                     : product_panel<6, WIDEST>;
-        panel(rows, a, b, ldb, c, ldc, depth, add);
+        panel(rows, a, b, ldb, c, ldc, depth, add, upcoming);
         left -= vectors, b += vectors * L, c += vectors * L;
     }
 }

@@ -28,11 +28,16 @@ struct Rows {
     INLINE float* operator()(int64_t i) const { return first + slots[i] * stride; }
 };
 
+inline void pad_rows(float* to, Rows from, int count, int64_t size) {
+    for (int i = 0; i < count; i++) pad_row(to + i * padded(size), from(i), size);
+}
+
 class Scores {
 public:
     Pairs pairs;
     const int64_t size, pitch;  // the head size, and that padded
     Buffer<float> tile;
+    Upcoming upcoming;
     int first_query = 0, query_count = 0, width = 0;  // the current block
 
     Scores(const Scoring& scoring, const Plan& plan, bool backward)
@@ -53,20 +58,30 @@ public:
         start(task, [this](int64_t slot) { return pairs.queries.is_real(slot); });
     }
 
+    // Names the tensors, by query and by key, of this thread's next task, the last needed first.
+    void expect(const Tasks& tasks, int64_t task, std::initializer_list<const Floats*> by_query,
+                std::initializer_list<const Floats*> by_key) {
+        const Relation& relation = scoring.relation;
+        upcoming.reset();
+        auto add = [&](const Floats* x, const Longs& spans) {
+            int64_t next = plan.sequence(task + 1), own = plan.head(task + 1);
+            const int64_t* span = spans.at(next);
+            if (span[LENGTH] > 256) return;  // it would push the current task out of the cache
+            upcoming.add(relation.packed ? x->at(0, own, span[START]) : x->at(next, own), x->stride[2], span[LENGTH], size);
+        };
+        if (!tasks.has_next()) return;
+        for (const Floats* x : by_query) add(x, relation.query_spans);
+        for (const Floats* x : by_key) add(x, relation.key_spans);
+    }
+
     INLINE Rows rows(const Floats& x, const Side& side, int from = 0) const {
         float* first = scoring.relation.packed ? x.at(0, head, side.start) : x.at(sequence, head);
         return {first, x.stride[2], side.slots + from};
     }
     INLINE Rows block_rows(const Floats& x) const { return rows(x, pairs.queries, first_query); }
 
-    void pad_keys(float* to, const Floats& x) const {
-        Rows from = rows(x, pairs.keys);
-        for (int j = 0; j < pairs.keys.count; j++) pad_row(to + j * pitch, from(j), size);
-    }
-    void pad_block(float* to, const Floats& x) const {
-        Rows from = block_rows(x);
-        for (int i = 0; i < query_count; i++) pad_row(to + i * pitch, from(i), size);
-    }
+    void pad_keys(float* to, const Floats& x) const { pad_rows(to, rows(x, pairs.keys), pairs.keys.count, size); }
+    void pad_block(float* to, const Floats& x) const { pad_rows(to, block_rows(x), query_count, size); }
     void clear_left_out(const Floats& x, const Side& side, int64_t floats) const {
         if (part) return;
         Rows all = rows(x, side);
@@ -97,7 +112,7 @@ public:
     INLINE void each_tile(Visit visit) {
         for (int first = 0; first < seen_by_any; first += tile_keys) {
             Tile place{first, std::min(tile_keys, seen_by_any - first), first_query, width};
-            product(place.rows, width, size, {k + first * pitch, pitch, 1}, q_columns, width, tile, width, false);
+            product(place.rows, width, size, {k + first * pitch, pitch, 1}, q_columns, width, tile, width, false, &upcoming);
             pairs.read_curves<true, Backward>(place, tile);
             for (int lane = 0; lane < width; lane += L) {
                 vi last_seen = query_slots(lane) + lead;
@@ -153,19 +168,21 @@ public:
     void add_gradient(Tile place, const float* grad) {
         int64_t offset = place.first_row * pitch;
         pairs.add_gradient(place, grad);
-        product(size, width, place.rows, {k + offset, 1, pitch}, grad, width, dq_columns, width, true);
-        product(place.rows, pitch, query_count, {grad, width, 1}, q, pitch, dk + offset, pitch, true);
+        product(size, width, place.rows, {k + offset, 1, pitch}, grad, width, dq_columns, width, true, &upcoming);
+        product(place.rows, pitch, query_count, {grad, width, 1}, q, pitch, dk + offset, pitch, true, &upcoming);
     }
 
     // Writes this task's sums for the keys. A later part adds to what the earlier ones wrote.
     void write_keys(const Floats& to, float* sums, float scale) const {
         Rows row = rows(to, pairs.keys);
         clear_left_out(to, pairs.keys, size);
-        for (int j = 0; j < pairs.keys.count; j++)
-            for (int64_t c = 0; c < size; c += L) {
-                vf earlier = part ? load_first(row(j) + c, size - c) : vf{};
-                store_first(row(j) + c, earlier + load(sums + j * pitch + c) * scale, size - c);
-            }
+        const int64_t size = this->size, pitch = this->pitch;
+        for (int j = 0, count = pairs.keys.count; j < count; j++) {
+            float *to_row = row(j), *from = sums + j * pitch;
+            if (!part) trim_row(to_row, from, size, scale);
+            else for (int64_t c = 0; c < size; c += L)
+                store_first(to_row + c, load_first(to_row + c, size - c) + load(from + c) * scale, size - c);
+        }
     }
     void write_dk() const { write_keys(grads.k, dk, scoring.scale); }
 

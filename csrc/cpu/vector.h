@@ -131,10 +131,14 @@ INLINE float dot(const float* a, const float* b, int64_t count) {
 
 // Copies `count` floats into a row of padded(count), and back.
 INLINE void pad_row(float* to, const float* from, int64_t count) {
-    for (int64_t c = 0; c < count; c += L) store(to + c, load_first(from + c, count - c));
+    int64_t c = 0;
+    for (; c + L <= count; c += L) store(to + c, load(from + c));
+    if (c < count) store(to + c, load_first(from + c, count - c));
 }
 INLINE void trim_row(float* to, const float* from, int64_t count, float scale = 1) {
-    for (int64_t c = 0; c < count; c += L) store_first(to + c, load(from + c) * scale, count - c);
+    int64_t c = 0;
+    for (; c + L <= count; c += L) store(to + c, load(from + c) * scale);
+    if (c < count) store_first(to + c, load(from + c) * scale, count - c);
 }
 INLINE void clear(float* to, int64_t count) { std::memset(to, 0, sizeof(float) * count); }
 

@@ -112,7 +112,8 @@ class SequenceEncoder(nn.Module):
             tables.append(self.features)
         if self.geography is not None:
             ids.append(batch["tile_of"] + sum([table.shape[0] for table in tables]))
-            tables.append(self.geography.encode(batch["tiles"]))
+            # Scaled down: at full size the place soon drowns the POI's own vector, and fewer returns are found.
+            tables.append(self.geography.encode(batch["tiles"]) / times.shape[1])
         rest = row_sums(torch.cat(tables).to(times.dtype), torch.cat(ids, 1))
         dropout_p = self.dropout if self.training else 0.0
         return dense(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fastpoi.nn.bias import RelationBias
 from fastpoi.nn.encoder import IntervalEncoderLayer
 from fastpoi.ops.dense import dense
+from fastpoi.ops.operator import operator
 from fastpoi.ops.rows import row_sums
 from fastpoi.ops.trajectory import Trajectory, require_degrees
 
@@ -30,14 +31,15 @@ def _spread(x: Tensor) -> Tensor:
     return x
 
 
-@torch.library.custom_op("fastpoi::tiles", mutates_args=())
-def _checked_tiles(coords: Tensor, level: int) -> Tensor:
+def _checked_tiles_kernel(coords: Tensor, level: int) -> Tensor:
     """An op, so that a compiled graph keeps the check."""
     require_degrees(coords)
     return quadkeys(coords, level).contiguous()
 
 
-_checked_tiles.register_fake(lambda coords, level: coords.new_empty(coords.shape[:-1], dtype=torch.int64))
+_checked_tiles = operator(
+    "tiles", _checked_tiles_kernel, lambda coords, level: coords.new_empty(coords.shape[:-1], dtype=torch.int64)
+)
 
 
 class GeographyEncoder(nn.Module):

@@ -8,6 +8,7 @@ from torch import Tensor
 from fastpoi.ops.backend import autocast_dtype, choose_backend, launchers
 from fastpoi.ops.curves import Curve
 from fastpoi.ops.dropout import draw_seed
+from fastpoi.ops.operator import operator
 from fastpoi.ops.relation import SCHEMA, TENSORS, Relation, empty_curve_gradients, make_relation, relation_gradients
 from fastpoi.ops.relation_reference import attention_reference
 from fastpoi.ops.trajectory import Trajectory, require
@@ -86,14 +87,10 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, keys: Trajectory, queries: Tr
             raise ValueError(f"{name} is on {x.device} and its trajectory on {owner.device}; use trajectory.to()")
 
 
-@torch.library.custom_op("fastpoi::no_more_queries", mutates_args=())
-def _no_more_queries(query_spans: Tensor, key_spans: Tensor) -> Tensor:
+def _no_more_queries_kernel(query_spans: Tensor, key_spans: Tensor) -> Tensor:
     """`query_spans`, checked. It is an op so that a compiled graph keeps the check."""
     require(query_spans[:, 1] <= key_spans[:, 1], "a sequence has more queries than keys; pass causal=False")
     return query_spans.clone()
-
-
-_no_more_queries.register_fake(lambda query_spans, key_spans: torch.empty_like(query_spans))
 
 
 def _like(x: Tensor) -> Tensor:
@@ -112,24 +109,16 @@ def _backward_buffers(
     return [_like(q), _like(k), _like(v), *empty_curve_gradients(Relation(*rest[:-5]))]
 
 
-@torch.library.custom_op(
-    "fastpoi::attention",
-    mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, {SCHEMA}, {_SETTINGS}) -> (Tensor, Tensor)",
-)
-def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _forward_kernel(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     *relation, seed, causal, scale, dropout_p, backend = rest
     out, lse = _forward_buffers(q)
     launchers(backend).attention_forward(q, k, v, Relation(*relation), seed, causal, scale, dropout_p, out, lse)
     return out, lse
 
 
-@torch.library.custom_op(
-    "fastpoi::attention_backward",
-    mutates_args=(),
-    schema=f"(Tensor grad, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, {SCHEMA}, {_SETTINGS}) -> Tensor[]",
-)
-def _backward(grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
+def _backward_kernel(
+    grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any
+) -> list[Tensor]:
     *relation, seed, causal, scale, dropout_p, backend = rest
     grads = _backward_buffers(grad, out, lse, q, k, v, *rest)
     launchers(backend).attention_backward(
@@ -151,6 +140,14 @@ def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ..
     return *grads[:3], *relation_gradients(relation, grads[3:]), *(None,) * 5
 
 
-_forward.register_fake(_forward_buffers)
-_backward.register_fake(_backward_buffers)
-_forward.register_autograd(_differentiate, setup_context=_remember)
+_INPUTS = f"Tensor q, Tensor k, Tensor v, {SCHEMA}, {_SETTINGS}"
+_no_more_queries = operator("no_more_queries", _no_more_queries_kernel, lambda spans, _: torch.empty_like(spans))
+_forward = operator(
+    "attention", _forward_kernel, _forward_buffers, f"({_INPUTS}) -> (Tensor, Tensor)", (_remember, _differentiate)
+)
+_backward = operator(
+    "attention_backward",
+    _backward_kernel,
+    _backward_buffers,
+    f"(Tensor grad, Tensor out, Tensor lse, {_INPUTS}) -> Tensor[]",
+)

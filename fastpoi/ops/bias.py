@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastpoi.ops.backend import choose_backend, launchers
 from fastpoi.ops.curves import Curve
+from fastpoi.ops.operator import operator
 from fastpoi.ops.relation import SCHEMA, TENSORS, Relation, empty_curve_gradients, make_relation, relation_gradients
 from fastpoi.ops.relation_reference import bias_reference
 from fastpoi.ops.trajectory import Trajectory
@@ -58,19 +59,13 @@ def _forward_buffer(*arguments: Any) -> Tensor:
     return relation.key_planes.new_empty(_shape(relation), dtype=arguments[-2])
 
 
-@torch.library.custom_op(
-    "fastpoi::bias", mutates_args=(), schema=f"({SCHEMA}, ScalarType dtype, str backend) -> Tensor"
-)
-def _forward(*arguments: Any) -> Tensor:
+def _forward_kernel(*arguments: Any) -> Tensor:
     out = _forward_buffer(*arguments)
     launchers(arguments[-1]).bias_forward(Relation(*arguments[:-2]), out)
     return out
 
 
-@torch.library.custom_op(
-    "fastpoi::bias_backward", mutates_args=(), schema=f"(Tensor grad, {SCHEMA}, str backend) -> Tensor[]"
-)
-def _backward(grad: Tensor, *rest: Any) -> list[Tensor]:
+def _backward_kernel(grad: Tensor, *rest: Any) -> list[Tensor]:
     relation = Relation(*rest[:-1])
     grads = empty_curve_gradients(relation)
     launchers(rest[-1]).bias_backward(relation, grad, grads)
@@ -87,6 +82,16 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *relation_gradients(relation, _backward(grad, *relation, ctx.backend)), None, None
 
 
-_forward.register_fake(_forward_buffer)
-_backward.register_fake(lambda grad, *rest: empty_curve_gradients(Relation(*rest[:-1])))
-_forward.register_autograd(_differentiate, setup_context=_remember)
+_forward = operator(
+    "bias",
+    _forward_kernel,
+    _forward_buffer,
+    f"({SCHEMA}, ScalarType dtype, str backend) -> Tensor",
+    (_remember, _differentiate),
+)
+_backward = operator(
+    "bias_backward",
+    _backward_kernel,
+    lambda grad, *rest: empty_curve_gradients(Relation(*rest[:-1])),
+    f"(Tensor grad, {SCHEMA}, str backend) -> Tensor[]",
+)

@@ -10,6 +10,7 @@ from fastpoi import _C
 from fastpoi.ops.backend import choose_backend
 from fastpoi.ops.cpu import view
 from fastpoi.ops.curves import Curve, arc_km, check_curve, interpolate
+from fastpoi.ops.operator import operator
 from fastpoi.ops.trajectory import require
 
 MAX_POIS = 2**31 - 1
@@ -86,13 +87,7 @@ def _buffers(query: Tensor, *rest: Any) -> list[Tensor]:
     ]
 
 
-@torch.library.custom_op(
-    "fastpoi::scan_catalogue",
-    mutates_args=(),
-    schema="(Tensor query, Tensor table, Tensor? bias, Tensor? anchors, Tensor? points, Tensor? curve, Tensor? bars, "
-    "Tensor? exclude, Tensor? targets, float unit, SymInt k, bool logsumexp) -> Tensor[]",
-)
-def _scan(*arguments: Any) -> list[Tensor]:
+def _scan_kernel(*arguments: Any) -> list[Tensor]:
     *operands, bars, exclude, targets, unit, _, _ = arguments
     query, table = operands[:2]
     for name, ids, least in (("exclude", exclude, -1), ("targets", targets, 0)):
@@ -106,9 +101,6 @@ def _scan(*arguments: Any) -> list[Tensor]:
         with torch.autocast(query.device.type, enabled=False):
             _reference(_tiles(unit, *operands), Scan(*results), bars, exclude, targets)
     return results
-
-
-_scan.register_fake(_buffers)
 
 
 def _tiles(
@@ -148,3 +140,12 @@ def _reference(
             out.logsumexp[rows] = scores.logsumexp(1)
         if bar is not None:
             out.counts[rows] = (~(scores < bar)).sum(1)
+
+
+_scan = operator(
+    "scan_catalogue",
+    _scan_kernel,
+    _buffers,
+    "(Tensor query, Tensor table, Tensor? bias, Tensor? anchors, Tensor? points, Tensor? curve, Tensor? bars, "
+    "Tensor? exclude, Tensor? targets, float unit, SymInt k, bool logsumexp) -> Tensor[]",
+)

@@ -10,6 +10,7 @@ from fastpoi import _C
 from fastpoi.ops.backend import autocast_dtype, is_cpu_float32
 from fastpoi.ops.cpu import seed_value, view
 from fastpoi.ops.dropout import draw_seed
+from fastpoi.ops.operator import operator
 
 # A larger weight leaves the level 2 cache, and torch's blocked product is the better tool.
 MAX_FUSED_WEIGHTS = 256 * 512
@@ -64,8 +65,7 @@ def _backward_buffers(grad: Tensor, out: Tensor | None, *rest: Any) -> list[Tens
     return [grad.new_empty(0 if x is None else x.shape) for x in rest[:5]]
 
 
-@torch.library.custom_op("fastpoi::dense", mutates_args=())
-def _forward(
+def _forward_kernel(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -83,8 +83,7 @@ def _forward(
     return out
 
 
-@torch.library.custom_op("fastpoi::dense_backward", mutates_args=())
-def _backward(
+def _backward_kernel(
     grad: Tensor,
     out: Tensor | None,
     x: Tensor,
@@ -118,6 +117,5 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *given, grad if ctx.has_residual else None, None, None, None, None
 
 
-_forward.register_fake(_forward_buffer)
-_backward.register_fake(_backward_buffers)
-_forward.register_autograd(_differentiate, setup_context=_remember)
+_forward = operator("dense", _forward_kernel, _forward_buffer, gradient=(_remember, _differentiate))
+_backward = operator("dense_backward", _backward_kernel, _backward_buffers)

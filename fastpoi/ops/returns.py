@@ -10,6 +10,7 @@ from fastpoi.ops.backend import is_cpu_float32
 from fastpoi.ops.bias import relation_bias
 from fastpoi.ops.cpu import curve_buffers, relation_fields, view
 from fastpoi.ops.curves import Curve, Curves, check_curve, interpolate
+from fastpoi.ops.operator import operator
 from fastpoi.ops.relation import SCHEMA, TENSORS, Relation, empty_curve_gradients, make_relation, relation_gradients
 from fastpoi.ops.trajectory import Trajectory
 
@@ -125,17 +126,13 @@ def _backward_buffers(grad: Tensor, lse: Tensor, *inputs: Any) -> list[Tensor]:
     return [*rows, *empty_curve_gradients(Relation(*inputs[8:])), torch.empty_like(inputs[3])]
 
 
-@torch.library.custom_op("fastpoi::returns", mutates_args=(), schema=f"({_INPUTS}) -> Tensor")
-def _forward(*inputs: Any) -> Tensor:
+def _forward_kernel(*inputs: Any) -> Tensor:
     lse = _forward_buffer(*inputs)
     _C.returns_forward(_fields(lse, *inputs), torch.get_num_threads())
     return lse
 
 
-@torch.library.custom_op(
-    "fastpoi::returns_backward", mutates_args=(), schema=f"(Tensor grad, Tensor lse, {_INPUTS}) -> Tensor[]"
-)
-def _backward(grad: Tensor, lse: Tensor, *inputs: Any) -> list[Tensor]:
+def _backward_kernel(grad: Tensor, lse: Tensor, *inputs: Any) -> list[Tensor]:
     grads = _backward_buffers(grad, lse, *inputs)
     dq, dk, dweights = (g.numpy() for g in grads[:3])
     curves = curve_buffers(grads[3:])
@@ -154,6 +151,7 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *grads[:3], grads[6], *(None,) * 4, *relation_gradients(Relation(*saved[9:]), grads[3:6])
 
 
-_forward.register_fake(_forward_buffer)
-_backward.register_fake(_backward_buffers)
-_forward.register_autograd(_differentiate, setup_context=_remember)
+_forward = operator("returns", _forward_kernel, _forward_buffer, f"({_INPUTS}) -> Tensor", (_remember, _differentiate))
+_backward = operator(
+    "returns_backward", _backward_kernel, _backward_buffers, f"(Tensor grad, Tensor lse, {_INPUTS}) -> Tensor[]"
+)

@@ -9,6 +9,7 @@ from torch.nn import functional
 from fastpoi import _C
 from fastpoi.ops.backend import is_cpu_float32
 from fastpoi.ops.cpu import view
+from fastpoi.ops.operator import operator
 
 
 def _check(table: Tensor, ids: Tensor) -> None:
@@ -68,22 +69,19 @@ def _flat(tensor: Tensor | None) -> Any:
     return None if tensor is None else view(tensor.reshape(-1))
 
 
-@torch.library.custom_op("fastpoi::dot_rows", mutates_args=())
-def _dot(query: Tensor, table: Tensor, ids: Tensor) -> Tensor:
+def _dot_kernel(query: Tensor, table: Tensor, ids: Tensor) -> Tensor:
     out = query.new_empty(ids.shape)
     _C.dot_rows(view(query), view(table), _flat(ids), out.numpy(), torch.get_num_threads())
     return out
 
 
-@torch.library.custom_op("fastpoi::gather_rows", mutates_args=())
-def _gather(table: Tensor, ids: Tensor, weights: Tensor | None) -> Tensor:
+def _gather_kernel(table: Tensor, ids: Tensor, weights: Tensor | None) -> Tensor:
     out = table.new_empty(ids.shape[0], table.shape[1])
     _C.gather_rows(view(table), _flat(ids), _flat(weights), out.numpy(), torch.get_num_threads())
     return out
 
 
-@torch.library.custom_op("fastpoi::scatter_rows", mutates_args=())
-def _scatter(source: Tensor, ids: Tensor, weights: Tensor | None, rows: int) -> Tensor:
+def _scatter_kernel(source: Tensor, ids: Tensor, weights: Tensor | None, rows: int) -> Tensor:
     table = source.new_empty(rows, source.shape[1])
     _C.scatter_rows(view(source), _flat(ids), _flat(weights), table.numpy(), torch.get_num_threads())
     return table
@@ -107,8 +105,18 @@ def _differentiate_gather(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor 
     return _scatter(grad, ids, weights, table.shape[0]), None, None if weights is None else _dot(grad, table, ids)
 
 
-_dot.register_fake(lambda query, table, ids: query.new_empty(ids.shape))
-_gather.register_fake(lambda table, ids, weights: table.new_empty(ids.shape[0], table.shape[1]))
-_scatter.register_fake(lambda source, ids, weights, rows: source.new_empty(rows, source.shape[1]))
-_dot.register_autograd(_differentiate_dot, setup_context=_remember)
-_gather.register_autograd(_differentiate_gather, setup_context=_remember)
+_dot = operator(
+    "dot_rows",
+    _dot_kernel,
+    lambda query, table, ids: query.new_empty(ids.shape),
+    gradient=(_remember, _differentiate_dot),
+)
+_gather = operator(
+    "gather_rows",
+    _gather_kernel,
+    lambda table, ids, weights: table.new_empty(ids.shape[0], table.shape[1]),
+    gradient=(_remember, _differentiate_gather),
+)
+_scatter = operator(
+    "scatter_rows", _scatter_kernel, lambda source, ids, weights, rows: source.new_empty(rows, source.shape[1])
+)

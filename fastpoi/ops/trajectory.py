@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import GetAttrKey, register_pytree_node
 
+from fastpoi.ops.operator import operator
+
 EARTH_RADIUS_KM = 6371.0088
 DAY_SECONDS = 86_400
 MAX_LENGTH = 65_536
@@ -39,8 +41,7 @@ def require_degrees(coords: Tensor) -> None:
     require(coords[..., 1].abs() <= 360, "coords has a longitude that is NaN or outside -360 to 360 degrees")
 
 
-@torch.library.custom_op("fastpoi::prepare_trajectory", mutates_args=())
-def _prepare(
+def _prepare_kernel(
     times: Tensor, coords: Tensor | None, mask: Tensor | None, offsets: Tensor | None, max_length: int
 ) -> tuple[Tensor, Tensor]:
     planes = times.new_zeros((6, *times.shape), dtype=torch.float32)
@@ -77,12 +78,14 @@ def _prepare(
     return planes, torch.stack([start, length, first, stop, count], 1)
 
 
-@_prepare.register_fake
-def _(
+def _prepare_buffers(
     times: Tensor, coords: Tensor | None, mask: Tensor | None, offsets: Tensor | None, max_length: int
 ) -> tuple[Tensor, Tensor]:
     sequences = times.shape[0] if offsets is None else offsets.shape[0] - 1
     return times.new_empty((6, *times.shape), dtype=torch.float32), times.new_empty((sequences, 5), dtype=torch.int64)
+
+
+_prepare = operator("prepare_trajectory", _prepare_kernel, _prepare_buffers)
 
 
 def _check_inputs(times: Tensor, coords: Tensor | None, shape: str) -> None:

@@ -1,7 +1,7 @@
 """One training step, and the state that it changes. On a GPU nothing in it waits for the device."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -90,7 +90,7 @@ class Learner:
         rows = self.model.table.index_select(0, batch["rows"]).requires_grad_()
         if self.compiled:
             torch.compiler.cudagraph_mark_step_begin()
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
+        with torch.autocast(self.device.type, torch.bfloat16) if self.autocast else nullcontext():
             losses = self.losses(batch, rows)
         for number, task in enumerate(TASKS):
             if task in losses:
