@@ -19,16 +19,17 @@ def assert_same_distribution(sampler, anchors, ids):
     assert (ours.mean() - theirs.mean()).abs() < 5 * ours.std() * (2 / ours.numel()) ** 0.5
 
 
-@pytest.mark.parametrize("name", ["fastpoi", "dense rows", "dense rows, compiled"])
-def test_popularity_and_distance(name, city, measure, device, tiny):
+@pytest.mark.parametrize("name", ["fastpoi", "eager", "compiled"])
+@pytest.mark.parametrize("share_rows", [False, True])
+def test_popularity_and_distance(share_rows, name, city, measure, device, tiny):
     coords, counts, anchors = city
     ours, there = NegativeSampler(coords, counts), anchors.to(device)
     dense = DenseSampler(coords.to(device), counts.to(device), (0.5, 1.0, 1.0), False, "compiled" in name and not tiny)
-    call = (lambda: ours(there, 10)[0]) if name == "fastpoi" else lambda: dense(there, 10)
+    call = (lambda: ours(there, 10)[0]) if name == "fastpoi" else lambda: dense(there, 10, share_rows)
     assert_same_distribution(ours, anchors, call())
     measure(
         "sampler",
-        f"{10 * len(anchors):,} draws, {len(counts):,} POIs",
+        f"{10 * len(anchors):,} draws, {len(counts):,} POIs; the peer makes a row for each {'distinct ' * share_rows}anchor",
         name,
         "ours" if name == "fastpoi" else "peer",
         call,

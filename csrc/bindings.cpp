@@ -159,5 +159,5 @@ PYBIND11_MODULE(_C, m) {
     py::class_<Sampler>(m, "Sampler")
         .def(py::init<Array<double>, Array<double>, double, double, double, bool, Longs, int>(), py::keep_alive<1, 8>(), free)
         .def("draw", &Sampler::draw, free)
-        .def("log_weight", static_cast<void (Sampler::*)(Longs, Longs, Floats, int) const>(&Sampler::log_weight), free);
+        .def("log_weight", &Sampler::log_weight, free);
 }

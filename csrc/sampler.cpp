@@ -1,128 +1,202 @@
 #include "sampler.h"
 
-#include <algorithm>
-#include <cmath>
 #include <queue>
-#include <stdexcept>
 #include <string>
 
-#include "parallel.h"
+#include "kernels.h"
 
 namespace fastpoi {
 namespace {
 
-constexpr int LEAF_POIS = 32, LEAF_PATCHES = 32, OWN_PATCHES = 512, TRIES = 96, ANCHORS_A_TASK = 128;
+#define FASTPOI_LANES 4
+#include "cpu/vector.h"
+
+constexpr int LEAF_POIS = 32, LEAF_PATCHES = 32, OWN_PATCHES = 512, TRIES = 96, WINDOW = 512;
 constexpr double EARTH_KM = 6371.0088;
 
-double arc_km(double squared_chord) {
+INLINE double arc_km(double squared_chord) {
     double chord = std::sqrt(squared_chord);
-    if (squared_chord < 1e-3) return EARTH_KM * chord * (1 + squared_chord * (1. / 24 + squared_chord * 3 / 640));
+    if (squared_chord < 1e-3) return chord * (EARTH_KM + squared_chord * (EARTH_KM / 24 + squared_chord * (EARTH_KM * 3 / 640)));
     return 2 * EARTH_KM * std::asin(std::min(chord / 2, 1.));
 }
 
-template <class Real>
-Real log_add(Real a, Real b) {
-    Real high = std::max(a, b), low = std::min(a, b);
-    return low == -INFINITY ? high : high + std::log(1 + std::exp(low - high));
+// log(exp(a) + exp(b)), where b is finite. log(1 + x) is 2 atanh(x / (2 + x)), whose series is short for x <= 1.
+INLINE vf log_add(vf a, vf b) {
+    vf x = vexp2(-vabs(a - b) * LOG2E), z = x / (2.f + x), series = splat(2.f / 13);
+    for (float term : {2.f / 11, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2.f}) series = term + z * z * series;
+    return vmax(a, b) + z * series;
 }
+
+// SplitMix64 (Steele, Lea and Flood, 2014). A stream is started from a hash, and read by its counter.
+INLINE uint64_t random_word(uint64_t stream, uint64_t counter) {
+    uint64_t x = stream + (counter + 1) * 0x9E3779B97F4A7C15;
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
+    x = (x ^ x >> 27) * 0x94D049BB133111EB;
+    return x ^ x >> 31;
+}
+
+INLINE double uniform(uint64_t word) { return int64_t(word >> 11) * 0x1p-53; }
 
 }  // namespace
 
-// SplitMix64 (Steele, Lea and Flood, 2014).
-class Sampler::Random {
-public:
-    Random(uint64_t seed, uint64_t stream) : state(seed + stream * STEP) { state = next(); }
-    double uniform() { return (next() >> 11) * 0x1p-53; }
+// What one anchor's draws share.
+struct Sampler::Anchor {
+    const Poi* self;
+    int64_t user;
+    const int64_t *seen, *seen_end;  // the user's part of `visited`
+    int32_t excluded;                // its own id, or -1
+    Cover cover;
 
-    // A number below `count`, and an independent uniform from the bits that are left.
-    std::pair<int32_t, float> pick(int64_t count) {
-        unsigned __int128 wide = (unsigned __int128)next() * uint64_t(count);
-        return {int32_t(wide >> 64), int32_t(uint64_t(wide) >> 40) * 0x1p-24f};
-    }
-
-private:
-    static constexpr uint64_t STEP = 0x9E3779B97F4A7C15;
-    uint64_t state;
-
-    uint64_t next() {
-        uint64_t x = state += STEP;
-        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
-        x = (x ^ x >> 27) * 0x94D049BB133111EB;
-        return x ^ x >> 31;
+    INLINE bool allows(const Poi& poi) const {
+        if (seen == seen_end) return poi.id != excluded;
+        const int64_t *at = seen, key = user << 32 | poi.id;
+        for (int64_t left = seen_end - seen; left > 1; left -= left / 2) at += (at[left / 2] <= key) * (left / 2);
+        return (*at != key) & (poi.id != excluded);
     }
 };
 
-// The draws of one anchor.
-class Sampler::Anchor {
+// Up to WINDOW consecutive draws. They advance together, a stage at a time and without branches, so that their
+// cache misses overlap and a rejection costs no misprediction.
+class Sampler::Window {
 public:
-    Anchor(const Sampler& sampler, int64_t id, int64_t user)
-        : s(sampler), self(s.pois[s.find(id, "anchors")]), user(user) {
-        if (s.uses_distance) current = {&s.leaf_covers[int64_t(s.leaf[id]) * LEAF_PATCHES], LEAF_PATCHES};
-    }
+    const Poi* chosen[WINDOW];
 
-    const Sampler& s;
-    const Poi& self;
-    const int64_t user;
-    const int64_t *seen = nullptr, *seen_end = nullptr;
+    explicit Window(const Sampler& sampler) : s(sampler) {}
 
-    bool allows(const Poi& poi) const {
-        if (s.exclude_anchor && poi.id == self.id) return false;
-        if (seen == seen_end) return true;
-        const int64_t *at = seen, key = user << 32 | poi.id;
-        for (int64_t left = seen_end - seen; left > 1; left -= left / 2) at += at[left / 2] <= key ? left / 2 : 0;
-        return *at != key;
-    }
-
-    const Poi& draw(Random& random) {
-        while (cumulative.empty()) {
-            for (int tries = 0; tries < TRIES; tries++)
-                if (const Poi* poi = propose(random); poi && allows(*poi)) return *poi;
-            s.uses_distance && own.empty() ? refine() : scan();
+    // Draws first:first + count of the flattened [N, k] result.
+    void open(const Longs& ids, const Longs& users, int64_t k, int64_t first, int count) {
+        size = count, anchors.clear();
+        for (int64_t n = first / k, at = 0; at < count; n++) {
+            Anchor anchor{&s.pois[s.position[ids[n]]], users ? users[n] : -1, nullptr, nullptr, s.exclude_anchor ? int32_t(ids[n]) : -1, {&s.only_popular, 1}};
+            __builtin_prefetch(anchor.self);
+            if (n + 16 < ids.shape[0]) {
+                __builtin_prefetch(&s.position[ids[n + 16]]);
+                if (s.uses_distance) __builtin_prefetch(&s.leaf[ids[n + 16]]);
+            }
+            if (s.uses_distance) anchor.cover = {&s.leaf_covers[int64_t(s.leaf[ids[n]]) * LEAF_PATCHES], LEAF_PATCHES};
+            for (int i = 0; i < anchor.cover.size; i += 4) __builtin_prefetch(anchor.cover.patches + i);
+            if (!anchors.empty() && anchors.back().user == anchor.user) {
+                anchor.seen = anchors.back().seen, anchor.seen_end = anchors.back().seen_end;
+            } else if (users) {
+                const int64_t *all = s.visited.data, *all_end = all + s.visited.shape[0];
+                anchor.seen = std::lower_bound(all, all_end, anchor.user << 32);
+                anchor.seen_end = std::lower_bound(anchor.seen, all_end, (anchor.user + 1) << 32);
+            }
+            for (int64_t end = std::min<int64_t>(count, (n + 1) * k - first); at < end; at++) owner[at] = anchors.size();
+            anchors.push_back(anchor);
         }
-        double point = std::min(random.uniform() * cumulative.back(), std::nextafter(cumulative.back(), 0.));
-        return s.pois[std::upper_bound(cumulative.begin(), cumulative.end(), point) - cumulative.begin()];
+    }
+
+    void draw(uint64_t seed) {
+        stream = seed, counter = 0, waiting = size;
+        std::iota(pending, pending + size, 0);
+        for (int tries = 0; waiting && tries < TRIES; tries++) try_once();
+        if (waiting && s.uses_distance) {
+            std::vector<std::vector<Patch>> own(anchors.size());
+            for (int i = 0; i < waiting; i++) {
+                int number = owner[pending[i]];
+                if (!own[number].empty()) continue;
+                const double* at = anchors[number].self->at;
+                own[number] = s.cover({{at[0], at[1], at[2]}, {at[0], at[1], at[2]}}, OWN_PATCHES, &anchors[number]);
+                anchors[number].cover = {own[number].data(), int(own[number].size())};
+            }
+            for (int tries = 0; waiting && tries < TRIES; tries++) try_once();
+        }
+        std::vector<double> sums;
+        for (int i = 0; i < waiting; i++) {
+            if (!i || owner[pending[i]] != owner[pending[i - 1]]) sums = scan(anchors[owner[pending[i]]]);
+            double point = std::min(uniform(random_word(stream, counter++)) * sums.back(), std::nextafter(sums.back(), 0.));
+            chosen[pending[i]] = &s.pois[std::upper_bound(sums.begin(), sums.end(), point) - sums.begin()];
+        }
+    }
+
+    void write_log_weights(float* to) {
+        if (!s.uses_distance) {
+            for (int i = 0; i < size; i++) to[i] = chosen[i]->log_popularity;
+            return;
+        }
+        for (int i = 0; i < size; i++)
+            chance[i] = chosen[i]->log_popularity, exponent[i] = s.log_near(*anchors[owner[i]].self, *chosen[i]);
+        for (int i = 0; i < size; i += L) store_first(to + i, log_add(load(chance + i), load(exponent + i)), size - i);
     }
 
 private:
-    Cover current{nullptr, 0};
-    std::vector<Patch> own;
-    std::vector<double> cumulative;
+    const Sampler& s;
+    std::vector<Anchor> anchors;
+    int size = 0, waiting = 0;
+    uint64_t stream = 0, counter = 0;
+    int32_t owner[WINDOW], pending[WINDOW];
+    // By place in `pending`.
+    const Patch* patches[WINDOW];
+    int32_t picked[WINDOW];
+    const Poi* proposed[WINDOW];
+    float chance[WINDOW] = {}, exponent[WINDOW] = {};
 
-    const Poi* propose(Random& random) const {
-        const Patch* patch = current.patches;
-        if (patch) {
-            double point = random.uniform();
-            for (int left = current.size; left > 1; left -= left / 2) patch += patch[left / 2 - 1].upto <= point ? left / 2 : 0;
+    void try_once() {
+        const int count = waiting;
+        const uint64_t stream = this->stream, base = counter;
+        const Poi* pois = s.pois.data();
+        const Alias* aliases = s.aliases.data();
+        counter += 2 * count;
+        for (int i = 0; i < count; i++) {
+            Cover cover = anchors[owner[pending[i]]].cover;
+            const Patch* patch = cover.patches;
+            double point = uniform(random_word(stream, base + count + i));
+            auto halve = [&](int left) { patch += (patch[left / 2 - 1].upto <= point) * (left / 2); };
+            if (cover.size == LEAF_PATCHES) {
+                UNROLL for (int left = LEAF_PATCHES; left > 1; left /= 2) halve(left);
+            } else {
+                for (int left = cover.size; left > 1; left -= left / 2) halve(left);
+            }
+            patches[i] = patch;
         }
-        if (patch == current.patches) {
-            if (s.aliases.empty()) return nullptr;
-            auto [slot, chance] = random.pick(s.aliases.size());
-            return &s.pois[chance < s.aliases[slot].keep ? slot : s.aliases[slot].other];
+        for (int i = 0; i < count; i++) {
+            // The high word picks a POI of the patch, and the low word is an independent uniform.
+            unsigned __int128 wide = (unsigned __int128)random_word(stream, base + i) * uint32_t(patches[i]->count);
+            picked[i] = patches[i]->begin + int32_t(wide >> 64);
+            chance[i] = int32_t(uint64_t(wide) >> 40) * 0x1p-24f;
+            __builtin_prefetch(aliases + picked[i] * (patches[i]->near_km == INFINITY));
         }
-        auto [offset, chance] = random.pick(patch->count);
-        const Poi& poi = s.pois[patch->begin + offset];
-        return chance < std::exp(float((patch->near_km - s.km(self, poi)) / s.decay_km)) ? &poi : nullptr;
+        for (int i = 0; i < count; i++) {
+            int32_t at = picked[i], popular = patches[i]->near_km == INFINITY;
+            Alias alias = aliases[at * popular];
+            proposed[i] = pois + at + (popular & (chance[i] >= alias.keep)) * (alias.other - at);
+            __builtin_prefetch(proposed[i]);
+        }
+        if (s.uses_distance) {
+            const double per_km = LOG2E / s.decay_km;
+            for (int i = 0; i < count; i++)
+                exponent[i] = (patches[i]->near_km - s.km(*anchors[owner[pending[i]]].self, *proposed[i])) * per_km;
+        }
+        for (int i = 0; i < count; i += L) {
+            vf limit = s.uses_distance ? vexp2(-vmax(-load(exponent + i), vf{})) : splat(1.f);
+            store(chance + i, limit - load(chance + i));
+        }
+        int left = 0;
+        for (int i = 0; i < count; i++) {
+            int slot = pending[i];
+            chosen[slot] = proposed[i], pending[left] = slot;
+            left += !((chance[i] > 0) & (patches[i]->count > 0) & anchors[owner[slot]].allows(*proposed[i]));
+        }
+        waiting = left;
     }
 
-    void refine() {
-        const double* at = self.at;
-        own = s.cover({{at[0], at[1], at[2]}, {at[0], at[1], at[2]}}, OWN_PATCHES, this);
-        current = {own.data(), int(own.size())};
-    }
-
-    // In logarithms, as all that is allowed may be so far away that its weight underflows.
-    void scan() {
-        cumulative.reserve(s.pois.size());
-        for (const Poi& poi : s.pois) {
-            double near = s.log_nearness - s.km(self, poi) / s.decay_km;
-            cumulative.push_back(allows(poi) ? log_add<double>(poi.log_popularity, near) : -INFINITY);
-        }
-        double top = *std::max_element(cumulative.begin(), cumulative.end()), sum = 0;
+    // The running sum of all allowed weights, from logarithms: all that is allowed may be too far away for a double.
+    std::vector<double> scan(const Anchor& anchor) const {
+        double top = -INFINITY, sum = 0;
+        for (const Poi& poi : s.pois)
+            if (anchor.allows(poi)) top = std::max({top, double(poi.log_popularity), s.log_near(*anchor.self, poi)});
         if (top == -INFINITY)
-            throw std::invalid_argument("nothing can be drawn for anchor " + std::to_string(self.id) +
-                                        (user < 0 ? "" : " and user " + std::to_string(user)) +
+            throw std::invalid_argument("nothing can be drawn for anchor " + std::to_string(anchor.self->id) +
+                                        (anchor.user < 0 ? "" : " and user " + std::to_string(anchor.user)) +
                                         ": every POI is excluded or has no weight");
-        for (double& entry : cumulative) entry = sum += std::exp(entry - top);
+        std::vector<double> sums;
+        sums.reserve(s.pois.size());
+        for (const Poi& poi : s.pois) {
+            if (anchor.allows(poi)) sum += std::exp(poi.log_popularity - top) + std::exp(s.log_near(*anchor.self, poi) - top);
+            sums.push_back(sum);
+        }
+        return sums;
     }
 };
 
@@ -140,9 +214,10 @@ Sampler::Sampler(Array<double> points, Array<double> counts, double popularity_w
         if (uses_distance) std::copy_n(points.at(id), 3, pois[id].at);
         popularity_total += std::exp(double(pois[id].log_popularity));
     }
+    only_popular = {1, INFINITY, 0, popularity_total > 0 ? size : 0};
     if (uses_distance) build_tree(threads);
     for (int32_t at = 0; at < size; at++) position[pois[at].id] = at;
-    if (popularity_total > 0) build_aliases();
+    popularity_total > 0 ? build_aliases() : aliases.push_back({1, 0});
 }
 
 void Sampler::build_tree(int threads) {
@@ -255,65 +330,59 @@ std::vector<Sampler::Patch> Sampler::cover(const Box& from, int most_patches, co
 
     double log_popular = std::log(popularity_total), top = log_popular;
     for (const Piece& piece : done) top = std::max(top, piece.log_bound);
-    if (top == -INFINITY) return {{1, 0, 0, 0}};
+    if (top == -INFINITY) return {only_popular};
     std::vector<double> upto{std::exp(log_popular - top)};
     for (const Piece& piece : done) upto.push_back(upto.back() + std::exp(piece.log_bound - top));
-    std::vector<Patch> patches{{float(upto[0] / upto.back()), 0, 0, 0}};
+    std::vector<Patch> patches{only_popular};
+    patches[0].upto = upto[0] / upto.back();
     for (size_t i = 0; i < done.size(); i++)
         patches.push_back({float(upto[i + 1] / upto.back()), done[i].near_km, done[i].begin, done[i].count});
     return patches;
 }
 
-double Sampler::km(const Poi& a, const Poi& b) const {
+inline double Sampler::km(const Poi& a, const Poi& b) const {
     double x = a.at[0] - b.at[0], y = a.at[1] - b.at[1], z = a.at[2] - b.at[2];
     return arc_km(x * x + y * y + z * z);
 }
 
-float Sampler::log_weight(const Poi& anchor, const Poi& poi) const {
-    if (!uses_distance) return poi.log_popularity;
-    return log_add<float>(poi.log_popularity, log_nearness - km(anchor, poi) / decay_km);
+inline double Sampler::log_near(const Poi& a, const Poi& b) const { return log_nearness - km(a, b) / decay_km; }
+
+void Sampler::check(const Longs& ids, const char* name) const {
+    for (int64_t i = 0; i < ids.shape[0]; i++)
+        if (ids[i] < 0 || ids[i] >= int64_t(pois.size()))
+            throw std::invalid_argument(std::string(name) + " has the id " + std::to_string(ids[i]) +
+                                        "; POI ids run from 0 to " + std::to_string(pois.size() - 1));
 }
 
-int32_t Sampler::find(int64_t id, const char* name) const {
-    if (id >= 0 && id < int64_t(pois.size())) return position[id];
-    throw std::invalid_argument(std::string(name) + " has the id " + std::to_string(id) + "; POI ids run from 0 to " +
-                                std::to_string(pois.size() - 1));
+template <class Choose>
+void Sampler::each_window(const Longs& anchors, const Longs& users, const Floats& log_weights, int threads, Choose choose) const {
+    check(anchors, "anchors");
+    const int64_t total = log_weights.shape[0];
+    parallel(total < 4096 ? 1 : threads, ceil_div(total, WINDOW), [&](Tasks& tasks) {
+        Window window(*this);
+        for (int64_t task; tasks.take(task);) {
+            int64_t first = task * WINDOW, count = std::min<int64_t>(WINDOW, total - first);
+            window.open(anchors, users, total / anchors.shape[0], first, count);
+            choose(window, first, count);
+            window.write_log_weights(&log_weights[first]);
+        }
+    });
 }
 
 void Sampler::draw(Longs anchors, Longs users, uint64_t seed, Longs ids, Floats log_weights, int threads) const {
-    const int64_t rows = anchors.shape[0], k = ids.shape[1];
-    parallel(rows * k < 4096 ? 1 : threads, ceil_div(rows, ANCHORS_A_TASK), [&](Tasks& tasks) {
-        const int64_t *all = visited.data, *all_end = all + visited.shape[0], *seen = nullptr, *seen_end = nullptr;
-        int64_t last_user = -1;
-        for (int64_t task; tasks.take(task);)
-            for (int64_t n = task * ANCHORS_A_TASK; n < std::min(rows, (task + 1) * ANCHORS_A_TASK); n++) {
-                int64_t user = users ? users[n] : -1;
-                if (users && (user < 0 || user >= INT32_MAX))
-                    throw std::invalid_argument("users has the id " + std::to_string(user) + "; user ids run from 0 to 2**31 - 2");
-                if (user != last_user) {
-                    seen = std::lower_bound(all, all_end, user << 32);
-                    seen_end = std::lower_bound(seen, all_end, (user + 1) << 32);
-                    last_user = user;
-                }
-                Anchor anchor(*this, anchors[n], user);
-                anchor.seen = seen, anchor.seen_end = seen_end;
-                Random random(seed, n);
-                for (int64_t j = 0; j < k; j++) {
-                    const Poi& poi = anchor.draw(random);
-                    ids.at(n)[j] = poi.id, log_weights.at(n)[j] = log_weight(anchor.self, poi);
-                }
-            }
+    for (int64_t n = 0; n < users.shape[0]; n++)
+        if (users[n] < 0 || users[n] >= INT32_MAX)
+            throw std::invalid_argument("users has the id " + std::to_string(users[n]) + "; user ids run from 0 to 2**31 - 2");
+    each_window(anchors, users, log_weights, threads, [&](Window& window, int64_t first, int count) {
+        window.draw(random_word(seed, first));
+        for (int i = 0; i < count; i++) ids[first + i] = window.chosen[i]->id;
     });
 }
 
 void Sampler::log_weight(Longs anchors, Longs ids, Floats log_weights, int threads) const {
-    const int64_t rows = anchors.shape[0], k = ids.shape[1];
-    parallel(rows * k < 4096 ? 1 : threads, ceil_div(rows, ANCHORS_A_TASK), [&](Tasks& tasks) {
-        for (int64_t task; tasks.take(task);)
-            for (int64_t n = task * ANCHORS_A_TASK; n < std::min(rows, (task + 1) * ANCHORS_A_TASK); n++) {
-                const Poi& anchor = pois[find(anchors[n], "anchors")];
-                for (int64_t j = 0; j < k; j++) log_weights.at(n)[j] = log_weight(anchor, pois[find(ids.at(n)[j], "ids")]);
-            }
+    check(ids, "ids");
+    each_window(anchors, {}, log_weights, threads, [&](Window& window, int64_t first, int count) {
+        for (int i = 0; i < count; i++) window.chosen[i] = &pois[position[ids[first + i]]];
     });
 }
 

@@ -18,7 +18,7 @@ public:
     Sampler(Array<double> points, Array<double> counts, double popularity_weight, double power, double decay_km,
             bool exclude_anchor, Longs visited, int threads);
 
-    // Fills ids and log_weights [N, k]. Row n's draws depend on the seed and n alone.
+    // `ids` and `log_weights` are [N, k], flattened. No thread count changes a draw.
     void draw(Longs anchors, Longs users, uint64_t seed, Longs ids, Floats log_weights, int threads) const;
     void log_weight(Longs anchors, Longs ids, Floats log_weights, int threads) const;
 
@@ -45,11 +45,11 @@ private:
         int32_t begin, count;
     };
     struct Cover {
-        const Patch* patches;  // the first stands for the alias table
+        const Patch* patches;
         int size;
     };
-    class Random;
-    class Anchor;
+    struct Anchor;
+    class Window;
 
     std::vector<Poi> pois;          // in the tree's order
     std::vector<int32_t> position;  // of each id in `pois`
@@ -57,6 +57,7 @@ private:
     std::vector<Node> nodes;
     std::vector<int32_t> leaf;  // the number of each POI's leaf, by id
     std::vector<Patch> leaf_covers;
+    Patch only_popular;  // all POIs, by the alias table; as it is infinitely far, nothing is rejected
     double popularity_total = 0, log_nearness, decay_km;
     bool uses_distance, exclude_anchor;
     Longs visited;
@@ -65,8 +66,10 @@ private:
     void build_aliases();
     std::vector<Patch> cover(const Box& from, int most_patches, const Anchor* anchor) const;
     double km(const Poi& a, const Poi& b) const;
-    float log_weight(const Poi& anchor, const Poi& poi) const;
-    int32_t find(int64_t id, const char* name) const;
+    double log_near(const Poi& a, const Poi& b) const;  // of the whole second term
+    void check(const Longs& ids, const char* name) const;
+    template <class Choose>
+    void each_window(const Longs& anchors, const Longs& users, const Floats& log_weights, int threads, Choose choose) const;
 };
 
 }  // namespace fastpoi

@@ -44,7 +44,7 @@ class Config(ReadOptions):
     loss: str = "softmax"
     poi_loss_weight: float = 0.7
     bpr_regularization: float = 0.01
-    negatives: int = 32
+    negatives: int = 16
     category_negatives: int = 1
     exclude: str = "none"
     popularity_weight: float = 0.5
@@ -128,7 +128,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {
         "context": 80,
         "loss": "bpr-max",
-        "exclude": "anchor",
+        "exclude": "anchor", "negatives": 32,
         "decay_km": 20.0,
         "learning_rate": 0.003,
         "embedding_learning_rate": 0.01,

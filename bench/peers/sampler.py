@@ -22,8 +22,9 @@ class DenseSampler:
         far = curves.km(own[:, :, None], self.points[:, None])
         return self.popularity + (1 - self.share) * (far * (-1 / self.decay_km)).exp()
 
-    def __call__(self, anchors: Tensor, count: int) -> Tensor:
-        distinct, inverse = anchors.unique(return_inverse=True)
+    def __call__(self, anchors: Tensor, count: int, share_rows: bool = True) -> Tensor:
+        each = anchors, torch.arange(len(anchors), device=anchors.device)
+        distinct, inverse = anchors.unique(return_inverse=True) if share_rows else each
         order = inverse.argsort()
         ends = torch.searchsorted(
             inverse[order], torch.arange(0, len(distinct) + self.chunk, self.chunk, device=anchors.device)

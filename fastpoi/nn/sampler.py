@@ -129,7 +129,7 @@ class NegativeSampler(nn.Module):
                 raise ValueError(f"users has shape {list(users.shape)}; expected {list(anchors.shape)}, or 1 in places")
             owners = _ids("users", users.expand(anchors.shape))
         seed = torch.randint(1 << 62, (), generator=generator, device="cpu" if generator is None else generator.device)
-        ids = torch.empty(len(flat), num_negatives, dtype=torch.int64, device="cpu")
+        ids = torch.empty(len(flat) * num_negatives, dtype=torch.int64, device="cpu")
         log_weight = torch.empty_like(ids, dtype=torch.float32)
         self._native.draw(flat, owners, int(seed), ids.numpy(), log_weight.numpy(), torch.get_num_threads())
         shape = (*anchors.shape, num_negatives)
@@ -141,9 +141,8 @@ class NegativeSampler(nn.Module):
         flat, chosen = _ids("anchors", anchors), _ids("ids", ids)
         if anchors.shape not in (ids.shape, ids.shape[:-1]):
             raise ValueError(f"ids has shape {list(ids.shape)}; expected {list(anchors.shape)}, or one more dimension")
-        shape = (len(flat), len(chosen) // max(len(flat), 1))
-        out = np.empty(shape, np.float32)
-        self._native.log_weight(flat, chosen.reshape(shape), out, torch.get_num_threads())
+        out = np.empty(len(chosen), np.float32)
+        self._native.log_weight(flat, chosen, out, torch.get_num_threads())
         return torch.from_numpy(out).view(ids.shape).to(anchors.device)
 
     def __getstate__(self) -> dict[str, Any]:

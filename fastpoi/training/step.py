@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -38,7 +39,7 @@ class Learner:
             weight_decay=config.weight_decay,
             fused=True,
         )
-        self.moments = model.table.new_zeros(len(model.table), 2, config.dim)
+        self.moments = torch.from_numpy(np.zeros((len(model.table), 2, config.dim), np.float32)).to(self.device)
         self.averages = [p.detach().clone() for p in self.parameters] if config.average_decay else []
         self.loss_sums = model.table.new_zeros(len(TASKS), dtype=torch.float64)
         self.on_gpu = self.device.type == "cuda"
