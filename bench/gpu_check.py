@@ -49,7 +49,17 @@ def check(scratch: Path, rehearse: bool) -> bool:
     results = scratch / "cuda.json"
     logs.mkdir(parents=True, exist_ok=True)
     # A rehearsal resolves the same install but leaves the extension alone, as other processes may be using it.
-    install = "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", *["--dry-run"] * rehearse, "-e", "."
+    install = (
+        "-m",
+        "pip",
+        "install",
+        "--no-index",
+        "--no-deps",
+        "--no-build-isolation",
+        *["--dry-run"] * rehearse,
+        "-e",
+        ".",
+    )
     passed = [Part("build", logs, 60, *install).finish()]
     passed.append(Part("device", logs, 20, "-c", f"import torch; print(torch.ones(1, device='{device}'))").finish())
     city, sizes = scratch / "city.parquet", (100, 20, 600) if rehearse else (5000, 500, 60_000)
@@ -58,17 +68,42 @@ def check(scratch: Path, rehearse: bool) -> bool:
 
     # These mostly wait for compilers, and time nothing, so they run side by side.
     pytest = "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"
-    files = sorted(path for name in ("attention", "bias", "distances") for path in (ROOT / "tests/ops").glob(f"test_{name}*.py"))
+    files = sorted(
+        path for name in ("attention", "bias", "distances") for path in (ROOT / "tests/ops").glob(f"test_{name}*.py")
+    )
     chosen = "triton and opcheck" if rehearse else "not cpp and not reference"
-    parts = [Part(path.stem, logs, 170, *pytest, path, "-k", chosen) for path in files if not rehearse or "compile" in path.name]
+    parts = [
+        Part(path.stem, logs, 170, *pytest, path, "-k", chosen)
+        for path in files
+        if not rehearse or "compile" in path.name
+    ]
     parts.append(Part("kernels", logs, 170, *pytest, "tests/kernels/test_device.py"))
-    parts.append(Part("training", logs, 170, *pytest, "tests/training/test_device.py", "-k", "ahead" if rehearse else "gpu"))
+    parts.append(
+        Part("training", logs, 170, *pytest, "tests/training/test_device.py", "-k", "ahead" if rehearse else "gpu")
+    )
     for model in MODELS:
-        train = "-m", "fastpoi", "train", city, "--out", scratch / model, "--model", model, "--epochs", 2, "--device", device
+        train = (
+            "-m",
+            "fastpoi",
+            "train",
+            city,
+            "--out",
+            scratch / model,
+            "--model",
+            model,
+            "--epochs",
+            2,
+            "--device",
+            device,
+        )
         parts.append(Part(f"train-{model}", logs, 170, *train))
     passed += [part.finish() for part in parts]
 
-    bench = "bench/test_attention.py::test_attention", "bench/test_attention.py::test_matrix_product_rate", "bench/test_models.py::test_msan_step"
+    bench = (
+        "bench/test_attention.py::test_attention",
+        "bench/test_attention.py::test_matrix_product_rate",
+        "bench/test_models.py::test_msan_step",
+    )
     options = "--benchmark-quiet", f"--device={device}", f"--results={results}", *["--tiny"] * rehearse
     passed.append(Part("benchmarks", logs, 310, *pytest, *bench, "-k", "not plus", *options).finish())
     if results.exists():

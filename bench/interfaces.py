@@ -29,7 +29,9 @@ def main(file: str) -> None:
                 seconds = []
                 for repeat in range(3):
                     values = {"FILE": file, "NEW": Path(folder, f"{threads}-{repeat}"), "RUN": run, "ID": user}
-                    seconds.append(commands.fastpoi(*(values.get(w, w) for w in words.split()), threads=threads).seconds)
+                    seconds.append(
+                        commands.fastpoi(*(values.get(w, w) for w in words.split()), threads=threads).seconds
+                    )
                 row[f"seconds_{threads}"] = statistics.median(seconds)
             rows.append(row)
             print(row, flush=True)

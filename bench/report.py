@@ -33,7 +33,9 @@ def measured_on(results: Row) -> str:
 
 
 def short(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 2 else f"{value:.2f}"
+    return (
+        "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 2 else f"{value:.2f}"
+    )
 
 
 class Comparison(NamedTuple):
@@ -77,9 +79,21 @@ def speed_table(results: Row) -> str:
                 "; ".join(f"{row['name']}: {short(row['median_ms'])}" for row in others),
             ]
         )
-    header = ["Work", "Case", "Fastest peer", "fastpoi, ms", "Peer, ms", "Ratio", "MB, ours / peer", "GFLOP/s", "Also, ms"]
+    header = [
+        "Work",
+        "Case",
+        "Fastest peer",
+        "fastpoi, ms",
+        "Peer, ms",
+        "Ratio",
+        "MB, ours / peer",
+        "GFLOP/s",
+        "Also, ms",
+    ]
     products = "".join(
-        f"`torch.mm` at {row['case']} runs at {rate(row)} GFLOP/s.\n" for row in results["rows"] if row["name"] == "torch.mm"
+        f"`torch.mm` at {row['case']} runs at {rate(row)} GFLOP/s.\n"
+        for row in results["rows"]
+        if row["name"] == "torch.mm"
     )
     return markdown(header, rows, 3) + measured_on(results) + products
 
@@ -94,7 +108,17 @@ def accuracy_table() -> str:
             rows.append([f"{row['data']}, {row['targets']:,}", flags, *cells, len(row["seeds"]), f"{seconds:.0f}"])
         for name, metrics in row["baselines"].items():
             rows.append(["", f"*counting: {name}*", *(f"*{value:.3f}*" for value in metrics.values()), "", ""])
-    header = ["Data, test targets", "Flags of `fastpoi train`", "Acc@1", "Acc@10", "Acc@20", "NDCG@10", "MRR", "Seeds", "Train, s"]
+    header = [
+        "Data, test targets",
+        "Flags of `fastpoi train`",
+        "Acc@1",
+        "Acc@10",
+        "Acc@20",
+        "NDCG@10",
+        "MRR",
+        "Seeds",
+        "Train, s",
+    ]
     return markdown(header, rows, 2) + measured_on(results)
 
 
@@ -152,7 +176,9 @@ def chart(results: Row) -> Figure:
     for compared in comparisons(results):
         group, case = compared.ours["group"], compared.ours["case"]
         if compared.ratio is not None and "as written" not in group:
-            ratios.setdefault(f"{group}, {case.split(',')[0]}" if group == "training step" else group, []).append(compared.ratio)
+            ratios.setdefault(f"{group}, {case.split(',')[0]}" if group == "training step" else group, []).append(
+                compared.ratio
+            )
     figure = Figure((7.5, 0.9 + 0.3 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     for place, own in enumerate(ratios.values()):

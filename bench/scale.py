@@ -59,7 +59,9 @@ def measure(pois: int, folder: Path) -> dict[str, Any]:
     row: dict[str, Any] = dict(sizes)
     for kind in ("csv", "parquet"):
         file = folder / f"city.{kind}"
-        row[f"synth_{kind}_s"] = commands.fastpoi("synth", "--out", file, *(f"--{k}={n}" for k, n in sizes.items())).seconds
+        row[f"synth_{kind}_s"] = commands.fastpoi(
+            "synth", "--out", file, *(f"--{k}={n}" for k, n in sizes.items())
+        ).seconds
         row[f"first_step_{kind}_s"] = commands.python("-m", "bench.scale", "first_step", file, folder / kind).seconds
     trained = commands.fastpoi("train", file, "--out", folder / "run", "--epochs", 1, "--device", "cpu")
     served = commands.fastpoi("recommend", folder / "run", "--all", "-k", 20, "--format", "csv", "--device", "cpu")

@@ -82,9 +82,10 @@ def test_msan_step(model, name, corpus, measure, device, tiny, compiled):
         batch = step.fixed.work(step.number).batch
         call = lambda: step.learner.step(batch, step.work.targets)  # noqa: E731
         return measure("training step", step.label, name, "ours", call, flop=counter.get_total_flops())
-    step.check(curves.by_gather)
+    lookup = curves.by_ramps if name == "compiled" else curves.by_gather
+    step.check(lookup)
     options = {"mode": "reduce-overhead"} if device == "cuda" else {}
-    peer = step.peer(curves.by_gather, lambda loss: compiled(loss, **options) if name == "compiled" else loss)
+    peer = step.peer(lookup, lambda loss: compiled(loss, **options) if name == "compiled" else loss)
     measure("training step", step.label, name, "peer", lambda: peer(step.work.batch))
 
 

@@ -29,7 +29,7 @@ def test_popularity_and_distance(share_rows, name, city, measure, device, tiny):
     assert_same_distribution(ours, anchors, call())
     measure(
         "sampler",
-        f"{10 * len(anchors):,} draws, {len(counts):,} POIs; the peer makes a row for each {'distinct ' * share_rows}anchor",
+        f"{10 * len(anchors):,} draws, {len(counts):,} POIs; a row for each {'distinct ' * share_rows}anchor",
         name,
         "ours" if name == "fastpoi" else "peer",
         call,

@@ -128,7 +128,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {
         "context": 80,
         "loss": "bpr-max",
-        "exclude": "anchor", "negatives": 32,
+        "exclude": "anchor",
+        "negatives": 32,
         "decay_km": 20.0,
         "learning_rate": 0.003,
         "embedding_learning_rate": 0.01,

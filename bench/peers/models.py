@@ -173,10 +173,10 @@ def msan_loss(model: nn.Module, batch: dict[str, Any], rows: Tensor, padded: Pad
 def bilstm_loss(model: nn.Module, batch: dict[str, Any], rows: Tensor, padded: Padded, lookup: curves.Lookup) -> Tensor:
     """With fastpoi's own grouping of the prefixes, which is the fastest that we know."""
     x = take(rows, batch["poi_rows"][:, 0]) + take(model.times, batch["times"][:, 0])
-    onwards = torch.cat([model.onwards(take(x, group.index))[0].flatten(0, 1) for group in batch["sessions"]])
+    onwards = torch.cat([model.onwards(take(x, group.checkins))[0].flatten(0, 1) for group in batch["sessions"]])
     onwards = take(onwards, batch["onwards_slot"])
     states = [
-        (model.backwards(take(x, group.index))[0] + take(onwards, group.index)) / 2 for group in batch["prefixes"]
+        (model.backwards(take(x, group.checkins))[0] + take(onwards, group.checkins)) / 2 for group in batch["prefixes"]
     ]
     encoded = take(torch.cat([state.flatten(0, 1) for state in states]), batch["whole_slot"])
     # The query is one vector for a whole sequence, so causal attention is a running sum.
@@ -184,7 +184,7 @@ def bilstm_loss(model: nn.Module, batch: dict[str, Any], rows: Tensor, padded: P
     summaries = padded.pack([take(weights * encoded, g).cumsum(1) / take(weights, g).cumsum(1) for g in padded.groups])
     long_term, joined = take(functional.pad(summaries, (0, 0, 1, 0)), batch["earlier"]), []
     for group, state in zip(batch["prefixes"], states, strict=True):
-        summary = take(long_term, group.index[:, 0])
+        summary = take(long_term, group.checkins[:, 0])
         wish = model.preference(torch.cat([summary, state[:, 0]], 1))
         share = (state * wish[:, None]).sum(-1).where(group.real, -torch.inf).softmax(-1)
         joined.append(torch.cat([(state * share[..., None]).sum(1) + summary, state[:, 0]], 1))

@@ -22,24 +22,24 @@ void attention_forward(const Attention& a, int threads) {
         Buffer<float> v(a.scoring.relation.key_length * s.pitch), out_columns(s.pitch * MOST_QUERIES);
         RunningSoftmax softmax[MOST_QUERIES / L];
 
-        auto weigh = [&](Tile tile) {
-            const int64_t width = tile.width;
+        auto weigh = [&](Tile tile, int skipped) {
+            const int64_t width = tile.width, block_width = s.width;
             const Mask dropout = mask;
             const uint32_t* column_keys = mask.column_keys + tile.first_row;
             for (int lane = 0; lane < width; lane += L) {
                 float* scores = s.tile + lane;
-                vu row_key = dropout.row_key((vu)s.query_slots(lane));
+                vu row_key = dropout.row_key((vu)s.query_slots(skipped + lane));
                 auto keep = [=](int j, vf weight) { store(scores + j * width, weight); };
                 auto drop = [=](int j, vf weight) { keep(j, dropout.apply(weight, row_key ^ column_keys[j])); };
-                RunningSoftmax& running = softmax[lane / L];
+                RunningSoftmax& running = softmax[(skipped + lane) / L];
                 vf shrink = dropout.active ? running.add(scores, width, tile.rows, drop)
                                            : running.add(scores, width, tile.rows, keep);
                 if (tile.first_row && any_above(splat(1.f), shrink))
-                    for (float *at = out_columns + lane, *end = at + s.size * width; at < end; at += width)
+                    for (float *at = out_columns + skipped + lane, *end = at + s.size * block_width; at < end; at += block_width)
                         store(at, load(at) * shrink);
             }
-            product(s.size, width, tile.rows, {v + tile.first_row * s.pitch, 1, s.pitch}, s.tile, width, out_columns,
-                    width, true, &s.upcoming);
+            product(s.size, width, tile.rows, {v + tile.first_row * s.pitch, 1, s.pitch}, s.tile, width,
+                    out_columns + skipped, block_width, true, &s.upcoming);
         };
 
         for (int64_t task; tasks.take(task);) {
@@ -76,15 +76,15 @@ void attention_backward(const Attention& a, Floats grad, const ScoringGradients&
         Buffer<float> dscores(BACKWARD_KEYS * MOST_QUERIES);
         vf lse[MOST_QUERIES / L], delta[MOST_QUERIES / L];
 
-        auto differentiate = [&](Tile tile) {
+        auto differentiate = [&](Tile tile, int skipped) {
             const int64_t width = tile.width, offset = tile.first_row * pitch;
             const Mask dropout = mask;
             const uint32_t* column_keys = mask.column_keys + tile.first_row;
             float *weights = s.tile, *ds = dscores;
-            product(tile.rows, width, s.size, {v + offset, pitch, 1}, g_columns, width, ds, width, false, &s.upcoming);
+            product(tile.rows, width, s.size, {v + offset, pitch, 1}, g_columns + skipped, s.width, ds, width, false, &s.upcoming);
             for (int lane = 0; lane < width; lane += L) {
-                vu row_key = dropout.row_key((vu)s.query_slots(lane));
-                vf row_lse = lse[lane / L], row_delta = delta[lane / L];
+                vu row_key = dropout.row_key((vu)s.query_slots(skipped + lane));
+                vf row_lse = lse[(skipped + lane) / L], row_delta = delta[(skipped + lane) / L];
                 for (int64_t j = 0, at = lane; j < tile.rows; j++, at += width) {
                     vf weight = vexp2(load(weights + at) - row_lse);
                     vf kept = dropout.active ? dropout.apply(weight, row_key ^ column_keys[j]) : weight;
@@ -92,7 +92,7 @@ void attention_backward(const Attention& a, Floats grad, const ScoringGradients&
                     store(weights + at, kept);
                 }
             }
-            product(tile.rows, pitch, s.query_count, {weights, width, 1}, g, pitch, dv + offset, pitch, true, &s.upcoming);
+            product(tile.rows, pitch, s.query_count - skipped, {weights, width, 1}, g + skipped * pitch, pitch, dv + offset, pitch, true, &s.upcoming);
             s.add_gradient(tile, ds);
         };
 

@@ -32,9 +32,9 @@ public:
     INLINE const int64_t* pois(Tile tile) const { return r.pois.data + s.pairs.keys.start + tile.first_row; }
 
     void add_to(Tile tile, float* scores) const {
-        each(tile, [&](int f, int lane, const int64_t* key_codes) {
-            vi code = codes[f][lane / L];
-            vf weight = weights[f][lane / L];
+        each(tile, [&](int f, int lane, int v, const int64_t* key_codes) {
+            vi code = codes[f][v];
+            vf weight = weights[f][v];
             for (int j = 0, at = lane; j < tile.rows; j++, at += tile.width) {
                 vf score = load(scores + at);
                 store(scores + at, code == int32_t(key_codes[j]) ? score + weight : score);
@@ -43,12 +43,12 @@ public:
     }
 
     void add_gradient(Tile tile, const float* grad) {
-        each(tile, [&](int f, int lane, const int64_t* key_codes) {
-            vi code = codes[f][lane / L];
+        each(tile, [&](int f, int lane, int v, const int64_t* key_codes) {
+            vi code = codes[f][v];
             vf sum{};
             for (int j = 0, at = lane; j < tile.rows; j++, at += tile.width)
                 sum += code == int32_t(key_codes[j]) ? load(grad + at) : vf{};
-            dweights[f][lane / L] += sum;
+            dweights[f][v] += sum;
         });
     }
 
@@ -62,7 +62,7 @@ private:
     INLINE void each(Tile tile, Visit visit) const {
         for (int f = 0; f < count; f++)
             for (int lane = 0; lane < tile.width; lane += L)
-                visit(f, lane, r.key_codes.at(f) + s.pairs.keys.start + tile.first_row);
+                visit(f, lane, (s.width - tile.width + lane) / L, r.key_codes.at(f) + s.pairs.keys.start + tile.first_row);
     }
 };
 
@@ -86,17 +86,17 @@ void returns_forward(const Returns& r, int threads) {
                 matches.start_block();
                 for (auto& half : softmax)
                     for (RunningSoftmax& running : half) running.reset();
-                s.each_tile<false>([&](Tile tile) {
+                s.each_tile<false>([&](Tile tile, int skipped) {
                     matches.add_to(tile, s.tile);
                     const int64_t* pois = matches.pois(tile);
-                    for (int lane = 0; lane < tile.width; lane += L) {
+                    for (int lane = 0, v = skipped / L; lane < tile.width; lane += L, v++) {
                         float* scores = s.tile + lane;
-                        vi target = matches.target[lane / L];
-                        softmax[0][lane / L].add(scores, tile.width, tile.rows, [=](int j, vf) {
+                        vi target = matches.target[v];
+                        softmax[0][v].add(scores, tile.width, tile.rows, [=](int j, vf) {
                             float* at = scores + j * tile.width;
                             store(at, target == int32_t(pois[j]) ? load(at) : splat(-INFINITY));
                         });
-                        softmax[1][lane / L].add(scores, tile.width, tile.rows, [](int, vf) {});
+                        softmax[1][v].add(scores, tile.width, tile.rows, [](int, vf) {});
                     }
                 });
                 for (int half = 0; half < 2; half++) {
@@ -128,14 +128,14 @@ void returns_backward(const Returns& r, Floats grad, const ScoringGradients& gra
                         upstream[half][lane / L] = s.gather(lane, 0, [&](int i) { return *g(i); });
                     }
                 }
-                s.each_tile<true>([&](Tile tile) {
+                s.each_tile<true>([&](Tile tile, int skipped) {
                     float* scores = s.tile;
                     matches.add_to(tile, scores);
                     const int64_t* pois = matches.pois(tile);
-                    for (int lane = 0; lane < tile.width; lane += L) {
-                        vi target = matches.target[lane / L];
-                        vf all = saved[0][lane / L], own = saved[1][lane / L];
-                        vf dall = upstream[0][lane / L], down = upstream[1][lane / L];
+                    for (int lane = 0, v = skipped / L; lane < tile.width; lane += L, v++) {
+                        vi target = matches.target[v];
+                        vf all = saved[0][v], own = saved[1][v];
+                        vf dall = upstream[0][v], down = upstream[1][v];
                         for (int j = 0, at = lane; j < tile.rows; j++, at += tile.width) {
                             vf score = load(scores + at);
                             vf hit = target == int32_t(pois[j]) ? vexp2(score - own) : vf{};

@@ -91,37 +91,42 @@ public:
     template <class Visit>
     INLINE void each_block(Visit visit) {
         const Side &queries = pairs.queries, &keys = pairs.keys;
-        // Narrow blocks waste less at the diagonal; wide ones read the keys less often.
-        int step = std::min(MOST_QUERIES, !scoring.causal || queries.count > 256 ? 4 * L : 2 * L);
+        constexpr int step = 4 * L;
         lead = keys.length - queries.length;
-        seen_by_all = seen_by_any = scoring.causal ? 0 : keys.count;
-        // The short block comes first, where a query has the fewest keys.
-        for (int first = 0, stop = (queries.count - 1) % step + 1, block = 0; first < queries.count;
-             first = stop, stop += step, block++) {
+        seen_by_all = scoring.causal ? 0 : keys.count;
+        // The part-filled vector, and then the narrow block, come first, where a query has the fewest keys.
+        for (int first = 0, stop = (queries.count - 1) % (scoring.causal ? L : step) + 1, block = 0; first < queries.count;
+             first = stop, stop += (queries.count - stop - 1) % step + 1, block++) {
             if (block % plan.parts != part) continue;
             first_query = first, query_count = stop - first, width = padded(query_count);
             while (seen_by_all < keys.count && keys.slots[seen_by_all] <= queries.slots[first] + lead) seen_by_all++;
-            while (seen_by_any < keys.count && keys.slots[seen_by_any] <= queries.slots[stop - 1] + lead) seen_by_any++;
             rows_to_columns(q_columns, block_rows(scoring.q), query_count, size, scoring.scale * LOG2E);
             visit();
         }
     }
 
-    // Fills `tile` with each tile of the block's scores in turn, with -inf where a key is hidden.
+    // Fills `tile` with each tile of the block's scores in turn, with -inf where a key is hidden. At the diagonal the
+    // tiles narrow, leaving out the vectors of queries that see none of their keys. visit(place, skipped) is told how
+    // many lanes that is.
     template <bool Backward, class Visit>
     INLINE void each_tile(Visit visit) {
-        for (int first = 0; first < seen_by_any; first += tile_keys) {
-            Tile place{first, std::min(tile_keys, seen_by_any - first), first_query, width};
-            product(place.rows, width, size, {k + first * pitch, pitch, 1}, q_columns, width, tile, width, false, &upcoming);
-            pairs.read_curves<true, Backward>(place, tile);
-            for (int lane = 0; lane < width; lane += L) {
-                vi last_seen = query_slots(lane) + lead;
+        const int32_t *query_slot = pairs.queries.slots + first_query, *key_slot = pairs.keys.slots;
+        for (int skipped = 0, first = 0, seen = seen_by_all; skipped < width; skipped += L) {
+            while (seen < pairs.keys.count && key_slot[seen] <= query_slot[skipped + L - 1] + lead) seen++;
+            for (Tile place; first < seen; first += place.rows) {
+                place = {first, std::min(tile_keys, seen - first), first_query + skipped, width - skipped};
+                float* scores = tile;
+                product(place.rows, place.width, size, {k + first * pitch, pitch, 1}, q_columns + skipped, width, scores,
+                        place.width, false, &upcoming);
+                pairs.read_curves<true, Backward>(place, scores);
+                // Later vectors see all of these keys.
+                vi last_seen = query_slots(skipped) + lead;
                 for (int j = std::max(seen_by_all - first, 0); j < place.rows; j++) {
-                    float* at = tile + j * width + lane;
-                    store(at, pairs.keys.slots[first + j] <= last_seen ? load(at) : splat(-INFINITY));
+                    float* at = scores + j * place.width;
+                    store(at, key_slot[first + j] <= last_seen ? load(at) : splat(-INFINITY));
                 }
+                visit(place, skipped);
             }
-            visit(place);
         }
     }
 
@@ -141,7 +146,7 @@ protected:
     const int tile_keys;
     Buffer<float> k, q_columns;
     int64_t sequence = 0, head = 0, part = 0;
-    int lead = 0, seen_by_all = 0, seen_by_any = 0;
+    int lead = 0, seen_by_all = 0;
 };
 
 // Turns tiles of the scores' gradient into the gradients of q, k and the curves.
@@ -166,10 +171,10 @@ public:
     }
 
     void add_gradient(Tile place, const float* grad) {
-        int64_t offset = place.first_row * pitch;
+        int64_t offset = place.first_row * pitch, skipped = width - place.width;
         pairs.add_gradient(place, grad);
-        product(size, width, place.rows, {k + offset, 1, pitch}, grad, width, dq_columns, width, true, &upcoming);
-        product(place.rows, pitch, query_count, {grad, width, 1}, q, pitch, dk + offset, pitch, true, &upcoming);
+        product(size, place.width, place.rows, {k + offset, 1, pitch}, grad, place.width, dq_columns + skipped, width, true, &upcoming);
+        product(place.rows, pitch, query_count - skipped, {grad, place.width, 1}, q + skipped * pitch, pitch, dk + offset, pitch, true, &upcoming);
     }
 
     // Writes this task's sums for the keys. A later part adds to what the earlier ones wrote.

@@ -46,7 +46,9 @@ class Recommender(nn.Module):
         self.config, self.corpus = config, corpus
         self.places = Places(corpus, composed)
         # NumPy asks the system for huge pages, which makes reading scattered rows of a large table faster.
-        self.register_buffer("table", torch.from_numpy(np.empty((self.places.rows + extra_rows, config.dim), np.float32)))
+        self.register_buffer(
+            "table", torch.from_numpy(np.empty((self.places.rows + extra_rows, config.dim), np.float32))
+        )
         self.scorer = CatalogueScorer(corpus.poi_coords if config.distance_term else None)
         self.criterion = {
             "softmax": SampledSoftmaxLoss("sum"),

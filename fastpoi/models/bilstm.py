@@ -26,7 +26,7 @@ _GROUP_LIMITS = np.unique(np.ceil(1.7 ** np.arange(1, 20)).astype(np.int64))
 class Group(NamedTuple):
     """Runs of check-ins that are read together, padded on the right."""
 
-    index: Tensor  # [G, n] the check-in at each step
+    checkins: Tensor  # [G, n] the one at each step
     real: Tensor  # bool [G, n]
 
 
@@ -105,11 +105,11 @@ class BiLSTMAttention(Recommender):
     def _encode(self, batch: Batch, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The query [N, d] of each asking check-in, and each group's attention over its prefixes."""
         x = row_sums(rows, batch["poi_rows"]) + row_sums(self.times, batch["times"])
-        onwards = [self.onwards(row_sums(x, group.index[..., None]))[0] for group in batch["sessions"]]
+        onwards = [self.onwards(row_sums(x, group.checkins[..., None]))[0] for group in batch["sessions"]]
         both = torch.cat([x, _pick(onwards, batch["onwards_slot"]).to(x.dtype)], 1)
         states = []  # for each group [G, n, d]: a prefix's check-ins from its last to its first
         for group in batch["prefixes"]:
-            inputs, forward_states = row_sums(both, group.index[..., None]).chunk(2, -1)
+            inputs, forward_states = row_sums(both, group.checkins[..., None]).chunk(2, -1)
             states.append((self.backwards(inputs)[0] + forward_states) / 2)
 
         # User-location cross-attention (figure 1), over the earlier sessions.
@@ -118,7 +118,7 @@ class BiLSTMAttention(Recommender):
         long_term = row_sums(nn.functional.pad(summaries, (0, 0, 1, 0)), batch["earlier"][:, None])
 
         lasts = [state[:, 0] for state in states]
-        current = torch.cat([group.index[:, 0] for group in batch["prefixes"]])
+        current = torch.cat([group.checkins[:, 0] for group in batch["prefixes"]])
         long_term = row_sums(long_term, current[:, None])
         joined = torch.cat([long_term, torch.cat(lasts)], 1)
         wishes = dense(joined, self.preference.weight, self.preference.bias).split([len(last) for last in lasts])

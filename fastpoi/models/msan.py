@@ -112,11 +112,17 @@ class MSAN(Recommender):
             ends = sequences.offsets[1:]
             return batch | {"recent": ends[:, None] + np.arange(-np.diff(sequences.offsets).max(), 0)}
         if self.has_intention:
-            category = np.where(sequences.target >= 0, self.corpus.poi_category[sequences.target], -1).astype(np.int64)
-            users, known = sequences.user[sequences.sequence], np.maximum(category, 0)
-            ids, _, possible = self.category_negatives.draw(known, known, users, config.category_negatives, generator)
-            batch |= {"category_candidates": ids + 1, "category_counted": possible & (category >= 0)}
+            batch |= self._category_candidates(sequences, generator)
         return batch | self.candidates(sequences, wanted, generator, fixed_sizes)
+
+    def _category_candidates(self, sequences: Sequences, generator: torch.Generator) -> Batch:
+        """Each target's category before its negatives, numbered from 1."""
+        count, category = self.config.category_negatives, self.corpus.poi_category[sequences.target]
+        rows = np.flatnonzero((sequences.target >= 0) & (category >= 0))
+        ids, counted = np.zeros((len(category), 1 + count), np.int64), np.zeros(len(category), bool)
+        known, users = category[rows].astype(np.int64), sequences.user[sequences.sequence[rows]]
+        ids[rows], _, counted[rows] = self.category_negatives.draw(known, known, users, count, generator)
+        return {"category_candidates": ids + 1, "category_counted": counted}
 
     def _curves(self, with_distance: bool) -> Curves | None:
         return None if self.intervals is None else self.intervals(with_distance)
@@ -164,7 +170,7 @@ class MSAN(Recommender):
         elif explain:
             made = made._replace(attention=self._last_attention(batch, states[-2]))
         if explain and semantics is not None:
-            made = made._replace(intention=intention @ semantics[1][1:].T)
+            made = made._replace(intention=semantics[0][recent[:, -1]] @ semantics[1][1:].T)
         return made
 
     def _last_attention(self, batch: Batch, x: Tensor) -> Tensor:

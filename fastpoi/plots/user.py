@@ -65,11 +65,18 @@ def _draw_map(axes: Axes, sequences: Sequences, attention: np.ndarray, best: pd.
     past, shown = km(sequences.coords), km(best[["latitude", "longitude"]].to_numpy())
     axes.plot(*past[:, -10:], color="lightgrey", linewidth=1, zorder=0, label="last ten check-ins")
     axes.scatter(
-        *past, s=8 + 300 * attention / attention.max(), alpha=0.3, linewidths=0, label="history, sized by attention"
+        past[0],
+        past[1],
+        s=8 + 300 * attention / attention.max(),
+        alpha=0.3,
+        linewidths=0,
+        label="history, sized by attention",
     )
     for chosen, color, label in ((best["is_return"], _RETURN, "return"), (~best["is_return"], _NEW, "new")):
         if chosen.any():
-            axes.scatter(*shown[:, chosen.to_numpy()], marker="D", s=28, color=color, label=f"recommended: {label}")
+            axes.scatter(
+                shown[0, chosen], shown[1, chosen], marker="D", s=28, color=color, label=f"recommended: {label}"
+            )
     axes.scatter(0, 0, marker="*", s=160, color="black", label="last check-in")
     # One far trip must not shrink the rest to a dot.
     usual = np.abs(past).max(0) <= 1.5 * np.quantile(np.abs(past).max(0), 0.9)

@@ -31,14 +31,10 @@ class Learner:
         self.device = model.table.device
         curves = curve_parameters(model)
         others = [p for p in model.parameters() if not any(p is curve for curve in curves)]
-        self.parameters = others + curves
+        self.parameters: list[Tensor] = [*others, *curves]
         self.steps = 0
-        self.optimizer = torch.optim.AdamW(
-            [{"params": others}, {"params": curves, "lr": config.curve_learning_rate, "weight_decay": 0.0}],
-            config.learning_rate,
-            weight_decay=config.weight_decay,
-            fused=True,
-        )
+        self.optimizer = torch.optim.AdamW(others, config.learning_rate, weight_decay=config.weight_decay, fused=True)
+        self.optimizer.add_param_group({"params": curves, "lr": config.curve_learning_rate, "weight_decay": 0.0})
         self.moments = torch.from_numpy(np.zeros((len(model.table), 2, config.dim), np.float32)).to(self.device)
         self.averages = [p.detach().clone() for p in self.parameters] if config.average_decay else []
         self.loss_sums = model.table.new_zeros(len(TASKS), dtype=torch.float64)

@@ -43,14 +43,15 @@ def test_a_written_city_reads_back_with_no_options(tmp_path, plain, name):
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
-def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+def test_a_write_replaces_no_file_and_a_failed_one_leaves_none(tmp_path, monkeypatch):
     def fill_disk(*_):
         raise OSError(28, "No space left on device")
 
     (tmp_path / "city.csv").write_text("old")
     monkeypatch.setattr(synthetic, "synthetic_city", fill_disk)
-    with pytest.raises(InputError, match="No space left"):
-        write_city(tmp_path / "city.csv", 1, 1, 1)
+    for name, cause in (("city.csv", "already exists"), ("new.csv", "No space left")):
+        with pytest.raises(InputError, match=cause):
+            write_city(tmp_path / name, 1, 1, 1)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
