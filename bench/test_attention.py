@@ -168,7 +168,7 @@ def test_flashback(shape, name, measure, device, compiled, tiny):
     terms = Curve(line, 1000 * 86_400 / per_day), Curve(line, 1000 / per_km), daily
 
     def ours():
-        return relation_attention(nothing, nothing, states, x.trajectory, *terms)
+        return relation_attention(nothing, nothing, states, x.trajectory, *terms, scale=0.0)
 
     def peer():
         return attention.flashback(states[:, 0].float(), *x.prepared, per_day, per_km)[:, None].to(states.dtype)

@@ -52,7 +52,7 @@ public:
         pairs.queries.gather(sequence, wanted_query);
         pairs.keys.gather_real(sequence);
         pairs.use_head(head);
-        pad_keys(k, scoring.k);
+        if (has_content) pad_keys(k, scoring.k);
     }
     void start(int64_t task) {
         start(task, [this](int64_t slot) { return pairs.queries.is_real(slot); });
@@ -100,7 +100,7 @@ public:
             if (block % plan.parts != part) continue;
             first_query = first, query_count = stop - first, width = padded(query_count);
             while (seen_by_all < keys.count && keys.slots[seen_by_all] <= queries.slots[first] + lead) seen_by_all++;
-            rows_to_columns(q_columns, block_rows(scoring.q), query_count, size, scoring.scale * LOG2E);
+            if (has_content) rows_to_columns(q_columns, block_rows(scoring.q), query_count, size, scoring.scale * LOG2E);
             visit();
         }
     }
@@ -116,8 +116,9 @@ public:
             for (Tile place; first < seen; first += place.rows) {
                 place = {first, std::min(tile_keys, seen - first), first_query + skipped, width - skipped};
                 float* scores = tile;
-                product(place.rows, place.width, size, {k + first * pitch, pitch, 1}, q_columns + skipped, width, scores,
-                        place.width, false, &upcoming);
+                if (!has_content) clear(scores, place.size());
+                else product(place.rows, place.width, size, {k + first * pitch, pitch, 1}, q_columns + skipped, width, scores,
+                             place.width, false, &upcoming);
                 pairs.read_curves<true, Backward>(place, scores);
                 // Later vectors see all of these keys.
                 vi last_seen = query_slots(skipped) + lead;
@@ -144,6 +145,7 @@ protected:
     const Scoring& scoring;
     const Plan& plan;
     const int tile_keys;
+    const bool has_content = scoring.scale != 0;  // without it, q and k are never read
     Buffer<float> k, q_columns;
     int64_t sequence = 0, head = 0, part = 0;
     int lead = 0, seen_by_all = 0;
@@ -161,7 +163,7 @@ public:
         clear(dk, pairs.keys.count * pitch);
         clear_left_out(grads.q, pairs.queries, size);
         Scores::each_block([&] {
-            pad_block(q, scoring.q);
+            if (has_content) pad_block(q, scoring.q);
             clear(dq_columns, size * width);
             visit();
             columns_to_rows(dq_columns, block_rows(grads.q), query_count, size, [&](int) { return splat(scoring.scale); });
@@ -173,6 +175,7 @@ public:
     void add_gradient(Tile place, const float* grad) {
         int64_t offset = place.first_row * pitch, skipped = width - place.width;
         pairs.add_gradient(place, grad);
+        if (!has_content) return;
         product(size, place.width, place.rows, {k + offset, 1, pitch}, grad, place.width, dq_columns + skipped, width, true, &upcoming);
         product(place.rows, pitch, query_count - skipped, {grad, place.width, 1}, q + skipped * pitch, pitch, dk + offset, pitch, true, &upcoming);
     }

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,9 @@ def join_team(device: torch.device) -> Iterator[Team]:
         torch.cuda.set_device(device)
     starts = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ and not dist.is_initialized()
     if starts:
+        # The optimiser imports this. Imported later, it would hold on to the group, whose threads would then outlive
+        # the interpreter and at times abort the process.
+        import_module("torch._dynamo")
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
         yield Team(dist.is_available() and dist.is_initialized())

@@ -40,6 +40,7 @@ LAYOUTS = {
         make_mask(100, range(100), range(5), range(30)), make_mask(33, range(33), range(5), []), packed=True
     ),
     "a given scale": lambda: draw_case(make_mask(20, range(20)), scale=-0.7),
+    "no content term": lambda: draw_case(make_mask(70, range(70), range(9, 50)), scale=0.0),
 }
 
 

@@ -1,6 +1,7 @@
 """What each of two processes runs for test_team.py. It stores its own state in the folder that it is given."""
 
 import sys
+from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
@@ -37,3 +38,5 @@ def main(folder):
 
 if __name__ == "__main__":
     main(sys.argv[1])
+    # A gloo thread that outlives the interpreter aborts the process now and then.
+    assert not [name for name in Path("/proc/self/task").glob("*/comm") if "gloo" in name.read_text()]
