@@ -70,6 +70,12 @@ class MSAN(Recommender):
                 weight.mul_(0.1)
             elif name.endswith(("linear2.bias", "poi_map.bias")):
                 weight.zero_()
+        for layer in self.layers:  # each starts by adding the mean of the history
+            attention = layer.get_submodule("self_attn")
+            queries_and_keys, values = attention.get_parameter("in_proj_weight").split(2 * len(identity))
+            queries_and_keys.mul_(0.1)
+            values.copy_(identity)
+            attention.get_parameter("out_proj.weight").copy_(identity)
 
     @cached_property
     def category_negatives(self) -> Negatives:

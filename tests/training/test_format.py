@@ -1,6 +1,6 @@
 """Runs that earlier versions stored open whole, and recommend what they did then.
 
-formats/N holds runs of format N on a synthetic city. Never rewrite them: add a migration, and a folder for the new format.
+formats/N holds runs of format N on a synthetic city. Never rewrite them: a new format gets a migration and a folder.
 """
 
 import shutil
