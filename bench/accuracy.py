@@ -26,6 +26,7 @@ ROWS = [
     ("NYC", "--protocol trajectory --target-time", 3),
     ("NYC", f"--model bilstm {FILTERS}", 3),
     ("NYC", f"--model bilstm {FILTERS} --set popularity_weight=1 --set power=0", 3),
+    ("NYC", f"--model bilstm {FILTERS} --set decay_km=1", 1),
     ("Gowalla", "", 3),
 ]
 METRICS = ("acc@1", "acc@10", "acc@20", "ndcg@10", "mrr")
