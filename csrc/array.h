@@ -21,7 +21,9 @@ struct Array {
 
     explicit operator bool() const { return data != nullptr; }
     T& operator[](int64_t i) const { return data[i]; }
-    T* at(int64_t i, int64_t j = 0, int64_t k = 0) const { return data + i * stride[0] + j * stride[1] + k * stride[2]; }
+    T* at(int64_t i, int64_t j = 0, int64_t k = 0) const {
+        return data + i * stride[0] + j * stride[1] + k * stride[2];
+    }
 };
 
 using Floats = Array<float>;

@@ -22,9 +22,11 @@ struct py::detail::type_caster<Array<T>> {
         if (!isinstance<array_t<T, 0>>(source)) return false;
         auto given = reinterpret_borrow<array>(source);
         const int last = given.ndim() - 1;
-        if (last < 0 || last > 3 || (given.size() && given.shape(last) > 1 && given.strides(last) != sizeof(T))) return false;
+        if (last < 0 || last > 3 || (given.size() && given.shape(last) > 1 && given.strides(last) != sizeof(T)))
+            return false;
         value.data = static_cast<T*>(const_cast<void*>(given.data()));
-        for (int i = 0; i <= last; i++) value.shape[i] = given.shape(i), value.stride[i] = given.strides(i) / int(sizeof(T));
+        for (int i = 0; i <= last; i++)
+            value.shape[i] = given.shape(i), value.stride[i] = given.strides(i) / int(sizeof(T));
         return true;
     }
 };
@@ -54,7 +56,8 @@ void check_spans(const Longs& spans, const Floats& planes, int64_t sequences, in
         fits = spans.at(b)[START] == end && (packed ? length >= 0 && length <= longest : length == longest);
     }
     if (!fits || end != planes.shape[1])
-        throw std::invalid_argument("the trajectory's tensors do not fit together; make a new Trajectory, do not slice one");
+        throw std::invalid_argument(
+            "the trajectory's tensors do not fit together; make a new Trajectory, do not slice one");
 }
 
 // `ids` is flat.
@@ -72,14 +75,16 @@ using RelationFields = std::tuple<Floats, Longs, Floats, Longs, Curves, double, 
 CurveGradients curve_gradients(const Curves& c) { return {{c[0], c[1], c[2], c[3]}}; }
 
 Relation relation(const RelationFields& fields) {
-    auto& [query_planes, query_spans, key_planes, key_spans, c, time_unit, distance_unit, queries, keys, packed] = fields;
+    auto& [query_planes, query_spans, key_planes, key_spans, c, time_unit, distance_unit, queries, keys, packed] =
+        fields;
     check_spans(query_spans, query_planes, key_spans.shape[0], queries, packed);
     check_spans(key_spans, key_planes, key_spans.shape[0], keys, packed);
     return {query_planes, key_planes,    query_spans, key_spans, {c[0], c[1], c[2], c[3]},
             time_unit,    distance_unit, queries,     keys,      packed};
 }
 
-using AttentionFields = std::tuple<Floats, Floats, Floats, RelationFields, uint64_t, bool, float, double, Floats, Floats>;
+using AttentionFields =
+    std::tuple<Floats, Floats, Floats, RelationFields, uint64_t, bool, float, double, Floats, Floats>;
 
 Attention attention(const AttentionFields& fields) {
     auto& [q, k, v, pairs, seed, causal, scale, p, out, lse] = fields;
@@ -116,18 +121,28 @@ PYBIND11_MODULE(_C, m) {
         throw std::invalid_argument("this CPU has no instruction set called " + name);
     });
 
-    m.def("attention_forward", [](AttentionFields a, int threads) { kernels->attention_forward(attention(a), threads); }, free);
-    m.def("attention_backward", [](AttentionFields a, Floats grad, Floats dq, Floats dk, Floats dv, Curves curves, int threads) {
-        kernels->attention_backward(attention(a), grad, {dq, dk, curve_gradients(curves)}, dv, threads);
-    }, free);
-    m.def("bias_forward", [](RelationFields r, Floats out, int threads) { kernels->bias_forward(relation(r), out, threads); }, free);
+    m.def(
+        "attention_forward", [](AttentionFields a, int threads) { kernels->attention_forward(attention(a), threads); },
+        free);
+    m.def(
+        "attention_backward",
+        [](AttentionFields a, Floats grad, Floats dq, Floats dk, Floats dv, Curves curves, int threads) {
+            kernels->attention_backward(attention(a), grad, {dq, dk, curve_gradients(curves)}, dv, threads);
+        },
+        free);
+    m.def(
+        "bias_forward",
+        [](RelationFields r, Floats out, int threads) { kernels->bias_forward(relation(r), out, threads); }, free);
     m.def("bias_backward", [](RelationFields r, Floats grad, Curves curves, int threads) {
         kernels->bias_backward(relation(r), grad, curve_gradients(curves), threads);
     }, free);
     m.def("returns_forward", [](ReturnsFields r, int threads) { kernels->returns_forward(returns(r), threads); }, free);
-    m.def("returns_backward", [](ReturnsFields r, Floats grad, Floats dq, Floats dk, Floats dweights, Curves curves, int threads) {
-        kernels->returns_backward(returns(r), grad, {dq, dk, curve_gradients(curves)}, dweights, threads);
-    }, free);
+    m.def(
+        "returns_backward",
+        [](ReturnsFields r, Floats grad, Floats dq, Floats dk, Floats dweights, Curves curves, int threads) {
+            kernels->returns_backward(returns(r), grad, {dq, dk, curve_gradients(curves)}, dweights, threads);
+        },
+        free);
     m.def("dense_forward", [](DenseFields d, int threads) { kernels->dense_forward(dense(d), threads); }, free);
     m.def("dense_backward", [](DenseFields d, Floats grad, std::array<Floats, 5> g, int threads) {
         kernels->dense_backward(dense(d), grad, {g[0], g[1], g[2], g[3], g[4]}, threads);
@@ -136,8 +151,9 @@ PYBIND11_MODULE(_C, m) {
                                double unit, Longs exclude, Longs targets, Floats bars, Floats top_scores, Longs top_ids,
                                Floats lse, Longs counts, int threads) {
         check_ids(targets, table.shape[0], "targets");
-        kernels->scan_catalogue({query, table, bias, anchors, points, curve, unit, exclude, targets, bars, top_scores, lse,
-                                 top_ids, counts}, threads);
+        kernels->scan_catalogue({query, table, bias, anchors, points, curve, unit, exclude, targets, bars, top_scores,
+                                 lse, top_ids, counts},
+                                threads);
     }, free);
     m.def("dot_rows", [](Floats query, Floats table, Longs ids, Floats out, int threads) {
         check_ids(ids, table.shape[0], "ids");
@@ -157,7 +173,8 @@ PYBIND11_MODULE(_C, m) {
     }, free);
 
     py::class_<Sampler>(m, "Sampler")
-        .def(py::init<Array<double>, Array<double>, double, double, double, bool, Longs, int>(), py::keep_alive<1, 8>(), free)
+        .def(py::init<Array<double>, Array<double>, double, double, double, bool, Longs, int>(), py::keep_alive<1, 8>(),
+             free)
         .def("draw", &Sampler::draw, free)
         .def("log_weight", &Sampler::log_weight, free);
 }

@@ -16,7 +16,8 @@ constexpr double EARTH_KM = 6371.0088;
 
 INLINE double arc_km(double squared_chord) {
     double chord = std::sqrt(squared_chord);
-    if (squared_chord < 1e-3) return chord * (EARTH_KM + squared_chord * (EARTH_KM / 24 + squared_chord * (EARTH_KM * 3 / 640)));
+    if (squared_chord < 1e-3)
+        return chord * (EARTH_KM + squared_chord * (EARTH_KM / 24 + squared_chord * (EARTH_KM * 3 / 640)));
     return 2 * EARTH_KM * std::asin(std::min(chord / 2, 1.));
 }
 
@@ -67,7 +68,12 @@ public:
     void open(const Longs& ids, const Longs& users, int64_t k, int64_t first, int count) {
         size = count, anchors.clear();
         for (int64_t n = first / k, at = 0; at < count; n++) {
-            Anchor anchor{&s.pois[s.position[ids[n]]], users ? users[n] : -1, nullptr, nullptr, s.exclude_anchor ? int32_t(ids[n]) : -1, {&s.only_popular, 1}};
+            Anchor anchor{&s.pois[s.position[ids[n]]],
+                          users ? users[n] : -1,
+                          nullptr,
+                          nullptr,
+                          s.exclude_anchor ? int32_t(ids[n]) : -1,
+                          {&s.only_popular, 1}};
             __builtin_prefetch(anchor.self);
             if (n + 16 < ids.shape[0]) {
                 __builtin_prefetch(&s.position[ids[n + 16]]);
@@ -82,7 +88,8 @@ public:
                 anchor.seen = std::lower_bound(all, all_end, anchor.user << 32);
                 anchor.seen_end = std::lower_bound(anchor.seen, all_end, (anchor.user + 1) << 32);
             }
-            for (int64_t end = std::min<int64_t>(count, (n + 1) * k - first); at < end; at++) owner[at] = anchors.size();
+            for (int64_t end = std::min<int64_t>(count, (n + 1) * k - first); at < end; at++)
+                owner[at] = anchors.size();
             anchors.push_back(anchor);
         }
     }
@@ -105,7 +112,8 @@ public:
         std::vector<double> sums;
         for (int i = 0; i < waiting; i++) {
             if (!i || owner[pending[i]] != owner[pending[i - 1]]) sums = scan(anchors[owner[pending[i]]]);
-            double point = std::min(uniform(random_word(stream, counter++)) * sums.back(), std::nextafter(sums.back(), 0.));
+            double point =
+                std::min(uniform(random_word(stream, counter++)) * sums.back(), std::nextafter(sums.back(), 0.));
             chosen[pending[i]] = &s.pois[std::upper_bound(sums.begin(), sums.end(), point) - sums.begin()];
         }
     }
@@ -193,7 +201,8 @@ private:
         std::vector<double> sums;
         sums.reserve(s.pois.size());
         for (const Poi& poi : s.pois) {
-            if (anchor.allows(poi)) sum += std::exp(poi.log_popularity - top) + std::exp(s.log_near(*anchor.self, poi) - top);
+            if (anchor.allows(poi))
+                sum += std::exp(poi.log_popularity - top) + std::exp(s.log_near(*anchor.self, poi) - top);
             sums.push_back(sum);
         }
         return sums;
@@ -252,7 +261,8 @@ void Sampler::build_tree(int threads) {
                 // Ids break ties, so that which side a POI falls on does not depend on the standard library.
                 std::nth_element(&pois[node.begin], &pois[nodes[node.left].end], pois.data() + node.end,
                                  [widest](const Poi& a, const Poi& b) {
-                                     return a.at[widest] < b.at[widest] || (a.at[widest] == b.at[widest] && a.id < b.id);
+                                     return a.at[widest] < b.at[widest] ||
+                                            (a.at[widest] == b.at[widest] && a.id < b.id);
                                  });
             }
         });
@@ -313,7 +323,9 @@ std::vector<Sampler::Patch> Sampler::cover(const Box& from, int most_patches, co
         Piece piece{log_bound + std::log(std::max(waste, 1e-9)), log_bound, near_km, begin, count, node};
         node >= 0 && (anchor || nodes[node].left >= 0) ? open.push(piece) : done.push_back(piece);
     };
-    auto add_node = [&](int32_t node) { add(nodes[node].box, nodes[node].begin, nodes[node].end - nodes[node].begin, node); };
+    auto add_node = [&](int32_t node) {
+        add(nodes[node].box, nodes[node].begin, nodes[node].end - nodes[node].begin, node);
+    };
     add_node(0);
     while (!open.empty() && int(open.size() + done.size()) + 1 < most_patches) {
         const Node& node = nodes[open.top().node];
@@ -355,7 +367,8 @@ void Sampler::check(const Longs& ids, const char* name) const {
 }
 
 template <class Choose>
-void Sampler::each_window(const Longs& anchors, const Longs& users, const Floats& log_weights, int threads, Choose choose) const {
+void Sampler::each_window(const Longs& anchors, const Longs& users, const Floats& log_weights, int threads,
+                          Choose choose) const {
     check(anchors, "anchors");
     const int64_t total = log_weights.shape[0];
     parallel(total < 4096 ? 1 : threads, ceil_div(total, WINDOW), [&](Tasks& tasks) {
@@ -372,7 +385,8 @@ void Sampler::each_window(const Longs& anchors, const Longs& users, const Floats
 void Sampler::draw(Longs anchors, Longs users, uint64_t seed, Longs ids, Floats log_weights, int threads) const {
     for (int64_t n = 0; n < users.shape[0]; n++)
         if (users[n] < 0 || users[n] >= INT32_MAX)
-            throw std::invalid_argument("users has the id " + std::to_string(users[n]) + "; user ids run from 0 to 2**31 - 2");
+            throw std::invalid_argument("users has the id " + std::to_string(users[n]) +
+                                        "; user ids run from 0 to 2**31 - 2");
     each_window(anchors, users, log_weights, threads, [&](Window& window, int64_t first, int count) {
         window.draw(random_word(seed, first));
         for (int i = 0; i < count; i++) ids[first + i] = window.chosen[i]->id;

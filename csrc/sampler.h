@@ -69,7 +69,8 @@ private:
     double log_near(const Poi& a, const Poi& b) const;  // of the whole second term
     void check(const Longs& ids, const char* name) const;
     template <class Choose>
-    void each_window(const Longs& anchors, const Longs& users, const Floats& log_weights, int threads, Choose choose) const;
+    void each_window(const Longs& anchors, const Longs& users, const Floats& log_weights, int threads,
+                     Choose choose) const;
 };
 
 }  // namespace fastpoi

@@ -10,7 +10,8 @@ struct TileMask : Mask {
     void start(const Plan& plan, int64_t task, const Side& keys) {
         if (!active) return;
         Mask::start(plan.sequence(task), plan.head(task));
-        for (int j = 0; j < keys.count; j += L) *reinterpret_cast<vu*>(column_keys + j) = column_key((vu)load(keys.slots + j));
+        for (int j = 0; j < keys.count; j += L)
+            *reinterpret_cast<vu*>(column_keys + j) = column_key((vu)load(keys.slots + j));
     }
 };
 
@@ -35,7 +36,8 @@ void attention_forward(const Attention& a, int threads) {
                 vf shrink = dropout.active ? running.add(scores, width, tile.rows, drop)
                                            : running.add(scores, width, tile.rows, keep);
                 if (tile.first_row && any_above(splat(1.f), shrink))
-                    for (float *at = out_columns + skipped + lane, *end = at + s.size * block_width; at < end; at += block_width)
+                    for (float *at = out_columns + skipped + lane, *end = at + s.size * block_width; at < end;
+                         at += block_width)
                         store(at, load(at) * shrink);
             }
             product(s.size, width, tile.rows, {v + tile.first_row * s.pitch, 1, s.pitch}, s.tile, width,
@@ -81,7 +83,8 @@ void attention_backward(const Attention& a, Floats grad, const ScoringGradients&
             const Mask dropout = mask;
             const uint32_t* column_keys = mask.column_keys + tile.first_row;
             float *weights = s.tile, *ds = dscores;
-            product(tile.rows, width, s.size, {v + offset, pitch, 1}, g_columns + skipped, s.width, ds, width, false, &s.upcoming);
+            product(tile.rows, width, s.size, {v + offset, pitch, 1}, g_columns + skipped, s.width, ds, width, false,
+                    &s.upcoming);
             for (int lane = 0; lane < width; lane += L) {
                 vu row_key = dropout.row_key((vu)s.query_slots(skipped + lane));
                 vf row_lse = lse[(skipped + lane) / L], row_delta = delta[(skipped + lane) / L];
@@ -92,7 +95,8 @@ void attention_backward(const Attention& a, Floats grad, const ScoringGradients&
                     store(weights + at, kept);
                 }
             }
-            product(tile.rows, pitch, s.query_count - skipped, {weights, width, 1}, g + skipped * pitch, pitch, dv + offset, pitch, true, &s.upcoming);
+            product(tile.rows, pitch, s.query_count - skipped, {weights, width, 1}, g + skipped * pitch, pitch,
+                    dv + offset, pitch, true, &s.upcoming);
             s.add_gradient(tile, ds);
         };
 

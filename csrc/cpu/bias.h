@@ -12,8 +12,8 @@ struct BiasPlan {
 
 // Calls visit(tile, each_vector) for each tile of a task.
 template <class Visit>
-INLINE void each_bias_tile(const Relation& relation, const Floats& bias, const BiasPlan& plan, int64_t task, Pairs& pairs,
-                           Visit visit) {
+INLINE void each_bias_tile(const Relation& relation, const Floats& bias, const BiasPlan& plan, int64_t task,
+                           Pairs& pairs, Visit visit) {
     int64_t sequence = task / plan.bands / plan.heads, top = task % plan.bands * BIAS_BAND;
     pairs.queries.gather(sequence, [](int64_t) { return true; });
     pairs.keys.gather(sequence, [](int64_t) { return true; });
@@ -47,7 +47,9 @@ void bias_forward(const Relation& relation, Floats out, int threads) {
             each_bias_tile(relation, out, plan, task, pairs, [&](Tile tile, auto each_vector) {
                 clear(sums, tile.size());
                 pairs.read_curves<true, false>(tile, sums);
-                each_vector([=](int at, float* to, int left, vi real) { store_first(to, real ? load(sums + at) : vf{}, left); });
+                each_vector([=](int at, float* to, int left, vi real) {
+                    store_first(to, real ? load(sums + at) : vf{}, left);
+                });
             });
     });
 }
@@ -61,7 +63,9 @@ void bias_backward(const Relation& relation, Floats grad, const CurveGradients& 
         float* masked = buffer;
         for (int64_t task; tasks.take(task);) {
             each_bias_tile(relation, grad, plan, task, pairs, [&](Tile tile, auto each_vector) {
-                each_vector([=](int at, float* from, int left, vi real) { store(masked + at, real ? load_first(from, left) : vf{}); });
+                each_vector([=](int at, float* from, int left, vi real) {
+                    store(masked + at, real ? load_first(from, left) : vf{});
+                });
                 pairs.read_curves<false, true>(tile, nullptr);
                 pairs.add_gradient(tile, masked);
             });

@@ -21,7 +21,8 @@ public:
     Buffer<float> tile;
 
     explicit CatalogueTiles(const Catalogue& c)
-        : tile(CATALOGUE_POIS * CATALOGUE_LANES), c(c), size(c.query.shape[1]), columns(padded(size) * CATALOGUE_LANES) {
+        : tile(CATALOGUE_POIS * CATALOGUE_LANES), c(c), size(c.query.shape[1]),
+          columns(padded(size) * CATALOGUE_LANES) {
         if (!c.curve) return;
         curve.shape(c.curve.shape[1], false);
         curve.set(c.curve.data, 1);
@@ -38,7 +39,8 @@ public:
         if (c.bias)
             for (int j = 0; j < pois; j++)
                 for (int lane = 0; lane < width; lane += L) store(scores + j * width + lane, splat(c.bias[first + j]));
-        product(pois, width, size, {c.table.at(first), c.table.stride[0], 1}, columns, width, scores, width, bool(c.bias));
+        product(pois, width, size, {c.table.at(first), c.table.stride[0], 1}, columns, width, scores, width,
+                bool(c.bias));
         if (c.curve) arc.far ? add_distance<true>(first, pois) : add_distance<false>(first, pois);
     }
 
@@ -84,7 +86,8 @@ struct CatalogueFindings {
         if (k) {
             Candidate* found = &best[from * k];
             std::sort(found, found + stretches * k);
-            for (int64_t i = 0; i < k; i++) c.top_scores.at(row)[i] = found[i].score, c.top_ids.at(row)[i] = found[i].id;
+            for (int64_t i = 0; i < k; i++)
+                c.top_scores.at(row)[i] = found[i].score, c.top_ids.at(row)[i] = found[i].id;
         }
         if (c.counts) c.counts[row] = std::accumulate(&counts[from], counts.data() + to, int64_t(0));
         if (!c.lse) return;
@@ -128,7 +131,8 @@ void scan_catalogue(const Catalogue& c, int threads) {
                 const int n = std::min<int64_t>(CATALOGUE_POIS, end - first);
                 t.fill(first, n);
                 for (; next_hidden != hidden.end() && *next_hidden < (first + n) * CATALOGUE_LANES; ++next_hidden)
-                    t.tile[(*next_hidden / CATALOGUE_LANES - first) * width + *next_hidden % CATALOGUE_LANES] = -INFINITY;
+                    t.tile[(*next_hidden / CATALOGUE_LANES - first) * width + *next_hidden % CATALOGUE_LANES] =
+                        -INFINITY;
                 for (int lane = 0, v = 0; lane < width; lane += L, v++) {
                     float* scores = t.tile + lane;
                     for (int j = 0; k && j < n; j++) {

@@ -11,8 +11,9 @@ struct DenseSetup {
     Mask mask;
 
     explicit DenseSetup(const Dense& d)
-        : rows(d.x.shape[0]), in(d.weight.shape[1]), out(d.weight.shape[0]), in_pitch(padded(in)), out_pitch(padded(out)),
-          blocks(ceil_div(rows, DENSE_ROWS)), gain(in_pitch), shift(in_pitch), column_keys(out_pitch), mask(d.dropout) {
+        : rows(d.x.shape[0]), in(d.weight.shape[1]), out(d.weight.shape[0]), in_pitch(padded(in)),
+          out_pitch(padded(out)), blocks(ceil_div(rows, DENSE_ROWS)), gain(in_pitch), shift(in_pitch),
+          column_keys(out_pitch), mask(d.dropout) {
         if (d.norm_weight) pad_row(gain, d.norm_weight.data, in);
         d.norm_bias ? pad_row(shift, d.norm_bias.data, in) : clear(shift, in_pitch);
         mask.start(0, 0);
@@ -25,7 +26,9 @@ struct DenseSetup {
         for (const Floats* x : tensors)
             if (*x && block < blocks) upcoming.add(x->at(block * DENSE_ROWS), x->stride[0], count(block), x->shape[1]);
     }
-    INLINE vu keys(uint32_t row_key, int64_t c) const { return row_key ^ *reinterpret_cast<const vu*>(column_keys + c); }
+    INLINE vu keys(uint32_t row_key, int64_t c) const {
+        return row_key ^ *reinterpret_cast<const vu*>(column_keys + c);
+    }
 
     // Writes a block's rows with zero mean and unit variance to `unit`, and scaled and shifted to `normed`.
     // Each sum has a loop of its own, so that the rows' long chains of additions overlap.
@@ -168,7 +171,8 @@ void dense_backward(const Dense& d, Floats grad, const DenseGradients& grads, in
                 product(out, in_pitch, n, {g, 1, out_pitch}, x, in_pitch, dweight, in_pitch, true, &upcoming);
                 product(n, in_pitch, out, {g, out_pitch, 1}, weight, in_pitch, dx, in_pitch, false, &upcoming);
                 if (d.norm_weight)
-                    normalise_backward(p, n, dx, unit, inverse_std, dgain, dshift, grads.x.at(first), grads.x.stride[0]);
+                    normalise_backward(p, n, dx, unit, inverse_std, dgain, dshift, grads.x.at(first),
+                                       grads.x.stride[0]);
                 else for (int r = 0; r < n; r++) trim_row(grads.x.at(first + r), dx + r * in_pitch, p.in);
             }
         }

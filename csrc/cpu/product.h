@@ -96,7 +96,8 @@ INLINE void columns_to_rows(const float* from, Row row, int64_t count, int64_t s
         vf factor = scale(i);
         for (int64_t c = 0; c < size; c += L) {
             vf block[L];
-            UNROLL for (int r = 0; r < L; r++) block[r] = c + r < size ? load(from + (c + r) * width + i) * factor : vf{};
+            UNROLL for (int r = 0; r < L; r++)
+                block[r] = c + r < size ? load(from + (c + r) * width + i) * factor : vf{};
             transpose(block);
             UNROLL for (int r = 0; r < L; r++)
                 if (i + r < count) store_first(row(i + r) + c, block[r], size - c);

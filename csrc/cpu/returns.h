@@ -62,7 +62,8 @@ private:
     INLINE void each(Tile tile, Visit visit) const {
         for (int f = 0; f < count; f++)
             for (int lane = 0; lane < tile.width; lane += L)
-                visit(f, lane, (s.width - tile.width + lane) / L, r.key_codes.at(f) + s.pairs.keys.start + tile.first_row);
+                visit(f, lane, (s.width - tile.width + lane) / L,
+                      r.key_codes.at(f) + s.pairs.keys.start + tile.first_row);
     }
 };
 
@@ -124,7 +125,8 @@ void returns_backward(const Returns& r, Floats grad, const ScoringGradients& gra
                 for (int half = 0; half < 2; half++) {
                     Rows from = s.block_rows(lse[half]), g = s.block_rows(lse_half(grad, half));
                     for (int lane = 0; lane < s.width; lane += L) {
-                        saved[half][lane / L] = s.gather(lane, INFINITY, [&](int i) { return std::max(*from(i) * LOG2E, -FLT_MAX); });
+                        saved[half][lane / L] =
+                            s.gather(lane, INFINITY, [&](int i) { return std::max(*from(i) * LOG2E, -FLT_MAX); });
                         upstream[half][lane / L] = s.gather(lane, 0, [&](int i) { return *g(i); });
                     }
                 }

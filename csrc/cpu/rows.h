@@ -30,7 +30,8 @@ void dot_rows(Floats query, Floats table, Longs ids, Floats out, int threads) {
 void gather_rows(Floats table, Longs ids, Floats weights, Floats out, int threads) {
     const int64_t size = table.shape[1], last = ids.shape[0] - 1, k = ids.shape[0] / std::max<int64_t>(out.shape[0], 1);
     each_row(out.shape[0], threads, [=](int64_t n) {
-        for (int64_t at = n * k; at < (n + 1) * k; at++) prefetch_row(table.at(ids[std::min(at + k + ROWS_AHEAD, last)]), size);
+        for (int64_t at = n * k; at < (n + 1) * k; at++)
+            prefetch_row(table.at(ids[std::min(at + k + ROWS_AHEAD, last)]), size);
         for (int64_t c = 0; c < size; c += L) {
             vf sum{};
             for (int64_t at = n * k; at < (n + 1) * k; at++)
@@ -60,7 +61,8 @@ void scatter_rows(Floats from, Longs ids, Floats weights, Floats table, int thre
             for (int64_t i = row ? end[row - 1] : 0; i < end[row]; i++) {
                 float weight = weights ? weights[place[i]] : 1.f;
                 UNROLL for (int v = 0; v < 4; v++)
-                    if (c + v * L < size) sums[v] += weight * load_first(from.at(source[i]) + c + v * L, size - c - v * L);
+                    if (c + v * L < size)
+                        sums[v] += weight * load_first(from.at(source[i]) + c + v * L, size - c - v * L);
             }
             UNROLL for (int v = 0; v < 4; v++)
                 if (c + v * L < size) store_first(table.at(row) + c + v * L, sums[v], size - c - v * L);

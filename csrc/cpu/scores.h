@@ -12,7 +12,8 @@ struct Plan {
     Plan(const Scoring& scoring, int threads, bool may_cut) : heads(scoring.q.shape[1]), parts(1) {
         int64_t whole = scoring.relation.key_spans.shape[0] * heads;
         if (may_cut && whole > 0 && whole < 4 * threads)
-            parts = std::clamp<int64_t>(scoring.relation.query_length / 256, 1, threads / std::gcd<int64_t>(whole, threads));
+            parts = std::clamp<int64_t>(scoring.relation.query_length / 256, 1,
+                                        threads / std::gcd<int64_t>(whole, threads));
         tasks = whole * parts;
     }
     int64_t sequence(int64_t task) const { return task / parts / heads; }
@@ -67,7 +68,8 @@ public:
             int64_t next = plan.sequence(task + 1), own = plan.head(task + 1);
             const int64_t* span = spans.at(next);
             if (span[LENGTH] > 256) return;  // it would push the current task out of the cache
-            upcoming.add(relation.packed ? x->at(0, own, span[START]) : x->at(next, own), x->stride[2], span[LENGTH], size);
+            upcoming.add(relation.packed ? x->at(0, own, span[START]) : x->at(next, own), x->stride[2], span[LENGTH],
+                         size);
         };
         if (!tasks.has_next()) return;
         for (const Floats* x : by_query) add(x, relation.query_spans);
@@ -95,12 +97,13 @@ public:
         lead = keys.length - queries.length;
         seen_by_all = scoring.causal ? 0 : keys.count;
         // The part-filled vector, and then the narrow block, come first, where a query has the fewest keys.
-        for (int first = 0, stop = (queries.count - 1) % (scoring.causal ? L : step) + 1, block = 0; first < queries.count;
-             first = stop, stop += (queries.count - stop - 1) % step + 1, block++) {
+        for (int first = 0, stop = (queries.count - 1) % (scoring.causal ? L : step) + 1, block = 0;
+             first < queries.count; first = stop, stop += (queries.count - stop - 1) % step + 1, block++) {
             if (block % plan.parts != part) continue;
             first_query = first, query_count = stop - first, width = padded(query_count);
             while (seen_by_all < keys.count && keys.slots[seen_by_all] <= queries.slots[first] + lead) seen_by_all++;
-            if (has_content) rows_to_columns(q_columns, block_rows(scoring.q), query_count, size, scoring.scale * LOG2E);
+            if (has_content)
+                rows_to_columns(q_columns, block_rows(scoring.q), query_count, size, scoring.scale * LOG2E);
             visit();
         }
     }
@@ -117,8 +120,9 @@ public:
                 place = {first, std::min(tile_keys, seen - first), first_query + skipped, width - skipped};
                 float* scores = tile;
                 if (!has_content) clear(scores, place.size());
-                else product(place.rows, place.width, size, {k + first * pitch, pitch, 1}, q_columns + skipped, width, scores,
-                             place.width, false, &upcoming);
+                else
+                    product(place.rows, place.width, size, {k + first * pitch, pitch, 1}, q_columns + skipped, width,
+                            scores, place.width, false, &upcoming);
                 pairs.read_curves<true, Backward>(place, scores);
                 // Later vectors see all of these keys.
                 vi last_seen = query_slots(skipped) + lead;
@@ -166,7 +170,8 @@ public:
             if (has_content) pad_block(q, scoring.q);
             clear(dq_columns, size * width);
             visit();
-            columns_to_rows(dq_columns, block_rows(grads.q), query_count, size, [&](int) { return splat(scoring.scale); });
+            columns_to_rows(dq_columns, block_rows(grads.q), query_count, size,
+                            [&](int) { return splat(scoring.scale); });
             if (pairs.keys.count > 256) pairs.flush_gradient(totals, task);
         });
         pairs.flush_gradient(totals, task);
@@ -176,8 +181,10 @@ public:
         int64_t offset = place.first_row * pitch, skipped = width - place.width;
         pairs.add_gradient(place, grad);
         if (!has_content) return;
-        product(size, place.width, place.rows, {k + offset, 1, pitch}, grad, place.width, dq_columns + skipped, width, true, &upcoming);
-        product(place.rows, pitch, query_count - skipped, {grad, place.width, 1}, q + skipped * pitch, pitch, dk + offset, pitch, true, &upcoming);
+        product(size, place.width, place.rows, {k + offset, 1, pitch}, grad, place.width, dq_columns + skipped, width,
+                true, &upcoming);
+        product(place.rows, pitch, query_count - skipped, {grad, place.width, 1}, q + skipped * pitch, pitch,
+                dk + offset, pitch, true, &upcoming);
     }
 
     // Writes this task's sums for the keys. A later part adds to what the earlier ones wrote.
