@@ -60,13 +60,9 @@ void check_spans(const Longs& spans, const Floats& planes, int64_t sequences, in
             "the trajectory's tensors do not fit together; make a new Trajectory, do not slice one");
 }
 
-// `ids` is flat.
-void check_ids(const Longs& ids, int64_t rows, const char* name) {
+void check_rows(const Longs& ids, const Floats& table, const char* name) {
     if (ids.shape[0] > INT32_MAX) throw std::invalid_argument(std::string(name) + " has over 2**31 - 1 entries");
-    for (int64_t i = 0; i < ids.shape[0]; i++)
-        if (ids[i] < 0 || ids[i] >= rows)
-            throw std::invalid_argument(std::string(name) + " has the id " + std::to_string(ids[i]) +
-                                        "; the table's rows run from 0 to " + std::to_string(rows - 1));
+    check_ids(ids, table.shape[0], name, "the table's rows");
 }
 
 using Curves = std::array<Floats, TERMS>;
@@ -150,25 +146,25 @@ PYBIND11_MODULE(_C, m) {
     m.def("scan_catalogue", [](Floats query, Floats table, Floats bias, Floats anchors, Floats points, Floats curve,
                                double unit, Longs exclude, Longs targets, Floats bars, Floats top_scores, Longs top_ids,
                                Floats lse, Longs counts, int threads) {
-        check_ids(targets, table.shape[0], "targets");
+        check_rows(targets, table, "targets");
         kernels->scan_catalogue({query, table, bias, anchors, points, curve, unit, exclude, targets, bars, top_scores,
                                  lse, top_ids, counts},
                                 threads);
     }, free);
     m.def("dot_rows", [](Floats query, Floats table, Longs ids, Floats out, int threads) {
-        check_ids(ids, table.shape[0], "ids");
+        check_rows(ids, table, "ids");
         kernels->dot_rows(query, table, ids, out, threads);
     }, free);
     m.def("gather_rows", [](Floats table, Longs ids, Floats weights, Floats out, int threads) {
-        check_ids(ids, table.shape[0], "ids");
+        check_rows(ids, table, "ids");
         kernels->gather_rows(table, ids, weights, out, threads);
     }, free);
     m.def("scatter_rows", [](Floats from, Longs ids, Floats weights, Floats table, int threads) {
-        check_ids(ids, table.shape[0], "ids");
+        check_rows(ids, table, "ids");
         kernels->scatter_rows(from, ids, weights, table, threads);
     }, free);
     m.def("row_adam", [](Floats table, Floats moments, Floats grad, Longs rows, std::array<float, 6> s, int threads) {
-        check_ids(rows, table.shape[0], "rows");
+        check_rows(rows, table, "rows");
         kernels->row_adam({table, moments, grad, rows, s[0], s[1], s[2], s[3], s[4], s[5]}, threads);
     }, free);
 

@@ -18,7 +18,9 @@ namespace fastpoi {
 
 // The layouts of fastpoi.Trajectory.
 enum Plane { DAY, SECOND, X, Y, Z, REAL };
-enum Span { START, LENGTH, FIRST, STOP };
+enum Span { START, LENGTH };  // the columns that these kernels read
+
+constexpr double EARTH_KM = 6371.0088;
 
 // Curves that a score can carry. Only the return head has STEPS.
 enum Term { TIME, DISTANCE, DAILY, STEPS, TERMS };

@@ -12,7 +12,6 @@ namespace {
 #include "cpu/vector.h"
 
 constexpr int LEAF_POIS = 32, LEAF_PATCHES = 32, OWN_PATCHES = 512, TRIES = 96, WINDOW = 512;
-constexpr double EARTH_KM = 6371.0088;
 
 INLINE double arc_km(double squared_chord) {
     double chord = std::sqrt(squared_chord);
@@ -103,8 +102,7 @@ public:
             for (int i = 0; i < waiting; i++) {
                 int number = owner[pending[i]];
                 if (!own[number].empty()) continue;
-                const double* at = anchors[number].self->at;
-                own[number] = s.cover({{at[0], at[1], at[2]}, {at[0], at[1], at[2]}}, OWN_PATCHES, &anchors[number]);
+                own[number] = s.cover(Box::around(*anchors[number].self), OWN_PATCHES, &anchors[number]);
                 anchors[number].cover = {own[number].data(), int(own[number].size())};
             }
             for (int tries = 0; waiting && tries < TRIES; tries++) try_once();
@@ -335,8 +333,7 @@ std::vector<Sampler::Patch> Sampler::cover(const Box& from, int most_patches, co
             continue;
         }
         for (int32_t i = node.begin; i < node.end; i++)
-            if (const double* at = pois[i].at; anchor->allows(pois[i]))
-                add({{at[0], at[1], at[2]}, {at[0], at[1], at[2]}}, i, 1, -1);
+            if (anchor->allows(pois[i])) add(Box::around(pois[i]), i, 1, -1);
     }
     for (; !open.empty(); open.pop()) done.push_back(open.top());
 
@@ -359,17 +356,10 @@ inline double Sampler::km(const Poi& a, const Poi& b) const {
 
 inline double Sampler::log_near(const Poi& a, const Poi& b) const { return log_nearness - km(a, b) / decay_km; }
 
-void Sampler::check(const Longs& ids, const char* name) const {
-    for (int64_t i = 0; i < ids.shape[0]; i++)
-        if (ids[i] < 0 || ids[i] >= int64_t(pois.size()))
-            throw std::invalid_argument(std::string(name) + " has the id " + std::to_string(ids[i]) +
-                                        "; POI ids run from 0 to " + std::to_string(pois.size() - 1));
-}
-
 template <class Choose>
 void Sampler::each_window(const Longs& anchors, const Longs& users, const Floats& log_weights, int threads,
                           Choose choose) const {
-    check(anchors, "anchors");
+    check_ids(anchors, pois.size(), "anchors", "POI ids");
     const int64_t total = log_weights.shape[0];
     parallel(total < 4096 ? 1 : threads, ceil_div(total, WINDOW), [&](Tasks& tasks) {
         Window window(*this);
@@ -394,7 +384,7 @@ void Sampler::draw(Longs anchors, Longs users, uint64_t seed, Longs ids, Floats 
 }
 
 void Sampler::log_weight(Longs anchors, Longs ids, Floats log_weights, int threads) const {
-    check(ids, "ids");
+    check_ids(ids, pois.size(), "ids", "POI ids");
     each_window(anchors, {}, log_weights, threads, [&](Window& window, int64_t first, int count) {
         for (int i = 0; i < count; i++) window.chosen[i] = &pois[position[ids[first + i]]];
     });

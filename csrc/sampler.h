@@ -30,6 +30,7 @@ private:
     };
     struct Box {
         double low[3], high[3];
+        static Box around(const Poi& p) { return {{p.at[0], p.at[1], p.at[2]}, {p.at[0], p.at[1], p.at[2]}}; }
     };
     struct Node {
         Box box;
@@ -67,7 +68,6 @@ private:
     std::vector<Patch> cover(const Box& from, int most_patches, const Anchor* anchor) const;
     double km(const Poi& a, const Poi& b) const;
     double log_near(const Poi& a, const Poi& b) const;  // of the whole second term
-    void check(const Longs& ids, const char* name) const;
     template <class Choose>
     void each_window(const Longs& anchors, const Longs& users, const Floats& log_weights, int threads,
                      Choose choose) const;

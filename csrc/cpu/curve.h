@@ -55,7 +55,7 @@ public:
     bool far = false;  // the curve reaches past 2,500 km, where the short series is no longer right to 0.001%
 
     Arc() = default;
-    Arc(double unit_km, int knots) : far(unit_km * ((1 << (knots - 1)) - 1) > 2500), radius(6371.0088 / unit_km) {}
+    Arc(double unit_km, int knots) : far(unit_km * ((1 << (knots - 1)) - 1) > 2500), radius(EARTH_KM / unit_km) {}
 
     template <bool Far>
     INLINE vf position(vf dx, vf dy, vf dz) const {

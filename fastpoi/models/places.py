@@ -18,18 +18,18 @@ class Places:
 
     def __init__(self, corpus: Corpus, composed: bool) -> None:
         self.composed, self.pois, self.category = composed, corpus.pois, corpus.poi_category
+        self.categories = corpus.category_parent.size
         self.trained = corpus.poi_counts > 0
         self.poi_tiles = quadkeys(torch.tensor(corpus.poi_coords), TILE_LEVEL).numpy()
         self.cells = [np.unique(cell(self.poi_tiles[self.trained], level)) for level in CELL_LEVELS]
         own = np.where(self.trained | (not composed), 1 + np.arange(self.pois), 0)
-        self.parts = self._parts(own, self.poi_tiles, self.category, corpus.category_parent.size).astype(np.int32)
-        self.categories = corpus.category_parent.size
+        self.parts = self._parts(own, self.poi_tiles, self.category).astype(np.int32)
         self.rows = 1 + self.pois + composed * (self.categories + sum(map(len, self.cells)))
 
-    def _parts(self, own: np.ndarray, tiles: np.ndarray, category: np.ndarray, categories: int) -> np.ndarray:
+    def _parts(self, own: np.ndarray, tiles: np.ndarray, category: np.ndarray) -> np.ndarray:
         if not self.composed:
             return own[:, None]
-        parts, first = [own, np.where(category >= 0, 1 + self.pois + category, 0)], 1 + self.pois + categories
+        parts, first = [own, np.where(category >= 0, 1 + self.pois + category, 0)], 1 + self.pois + self.categories
         for number, known in enumerate(self.cells):
             found = self._find_cells(tiles, number)
             parts.append(np.where(found >= 0, first + found, 0))
@@ -47,9 +47,7 @@ class Places:
         parts, tiles = self.parts.take(known, 0).astype(np.int64), self.poi_tiles[known]
         if (new := sequences.poi >= self.pois).any():
             tiles[new] = quadkeys(torch.tensor(sequences.coords[new]), TILE_LEVEL).numpy()
-            parts[new] = self._parts(
-                np.zeros(new.sum(), np.int64), tiles[new], sequences.category[new], self.categories
-            )
+            parts[new] = self._parts(np.zeros(new.sum(), np.int64), tiles[new], sequences.category[new])
         return parts, tiles
 
     def fill_untrained(self, table: Tensor) -> Tensor:
