@@ -23,13 +23,19 @@ from triton.backends.compiler import GPUTarget
 from fastpoi import Curve, Trajectory, relation_attention, relation_bias
 from fastpoi.kernels import launch
 from fastpoi.kernels.plan import Tiling
+from fastpoi.ops.backend import use_backend
+from fastpoi.ops.catalogue import scan_catalogue
+from fastpoi.ops.curves import Curves
+from fastpoi.ops.returns import ReturnInputs, return_log_share
+from fastpoi.ops.rows import row_scores, row_sums
 
 SHARED_LIMITS = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # bytes a block
+_SEARCH_BYTES = 40 * 16  # a loop of so few instructions looks for a sequence, and visits no tile
 BIASES = {"none": (0, 0, 0), "2 knots": (2, 2, 0), "16 knots": (16, 16, 0), "16 knots, daily": (16, 16, 24)}
 
 
 class Call(NamedTuple):
-    """A forward and backward pass of attention, or of the dense bias if `size` is 0."""
+    """A forward and backward pass of an op. Attention with a `size` of 0 stands for the dense bias."""
 
     dtype: str = "bfloat16"
     size: int = 64
@@ -38,6 +44,7 @@ class Call(NamedTuple):
     causal: bool = True
     dropout: bool = False
     tf32: bool = False
+    op: str = "attention"  # or returns, catalogue or rows
 
 
 class Launch(NamedTuple):
@@ -66,20 +73,38 @@ class _Driver:
         return GPUTarget("cuda", self.arch, 32)
 
 
-def record(call: Call, batch: int = 2, heads: int = 2, n: int = 100, packed: bool = False) -> list[Launch]:
-    """The launches that `call` makes, on slices of one fused projection."""
-    dtype = getattr(torch, call.dtype)
+def _run(call: Call, batch: int, heads: int, n: int, packed: bool) -> torch.Tensor | None:
+    """The op's result. Queries, keys and values are slices of one fused projection."""
+    dtype, packed = getattr(torch, call.dtype), packed or call.op != "attention"
     shape = (batch * n,) if packed else (batch, n)
-    times, coords = torch.zeros(shape, dtype=torch.int64), torch.zeros(*shape, 2)
-    trajectory = (
-        Trajectory.packed(times, coords, torch.arange(batch + 1) * n, n) if packed else Trajectory(times, coords)
-    )
+    ids, coords = torch.zeros(shape, dtype=torch.int64), torch.zeros(*shape, 2)
+    trajectory = Trajectory.packed(ids, coords, torch.arange(batch + 1) * n, n) if packed else Trajectory(ids, coords)
     time, distance, daily = (torch.zeros(heads, k, dtype=dtype, requires_grad=True) if k else None for k in call.knots)
-    curves = (
+    curves = Curves(
         None if time is None else Curve(time, 900.0),
         None if distance is None else Curve(distance, 5000.0 if call.far else 0.05),
         daily,
     )
+    if not call.size:
+        return relation_bias(trajectory, *curves)
+    q, k, v = torch.empty(*shape, 3, heads, call.size, dtype=dtype, requires_grad=True).unbind(-3)
+    if call.op == "attention":
+        q, k, v = (x if packed else x.transpose(1, 2) for x in (q, k, v))
+        return relation_attention(q, k, v, trajectory, *curves, causal=call.causal, dropout_p=0.1 * call.dropout)
+    if call.op == "returns":
+        weights, codes = q.new_empty(*shape, heads, 12), ids.expand(12, -1)
+        inputs = ReturnInputs(q, k, weights, codes, codes, trajectory, trajectory, curves, torch.zeros(heads, 16))
+        return return_log_share(inputs, ids, ids)
+    table, lists = k[:, 0].clone(), ids[:, None].repeat(1, heads)
+    if call.op == "rows":
+        return row_scores(row_sums(table, lists), table, lists)
+    places = None if curves.distance is None else (curves.distance, *torch.zeros(2, 3, *shape))
+    scan_catalogue(table, table, table[:, 0], places, lists, k=1, logsumexp=True, targets=ids)
+    return None
+
+
+def record(call: Call, batch: int = 2, heads: int = 2, n: int = 100, packed: bool = False) -> list[Launch]:
+    """The launches that `call` makes."""
     launches = []
 
     def note(kernel: Any, programs: int, arguments: tuple[Any, ...], tiling: Tiling, device: torch.device) -> None:
@@ -88,15 +113,9 @@ def record(call: Call, batch: int = 2, heads: int = 2, n: int = 100, packed: boo
     before = torch.backends.cuda.matmul.fp32_precision
     torch.backends.cuda.matmul.fp32_precision = "tf32" if call.tf32 else "ieee"
     try:
-        with mock.patch.object(launch, "run", note):
-            if call.size:
-                fused = torch.empty(*shape, 3, heads, call.size, dtype=dtype, requires_grad=True)
-                q, k, v = (x if packed else x.transpose(1, 2) for x in fused.unbind(-3))
-                settings: dict[str, Any] = {"causal": call.causal, "dropout_p": 0.1 * call.dropout, "backend": "triton"}
-                out = relation_attention(q, k, v, trajectory, *curves, **settings)
-            else:
-                out = relation_bias(trajectory, *curves, backend="triton")
-            out.backward(torch.empty_like(out))
+        with mock.patch.object(launch, "run", note), use_backend("triton"):
+            if (out := _run(call, batch, heads, n, packed)) is not None:
+                out.backward(torch.empty_like(out))
     finally:
         torch.backends.cuda.matmul.fp32_precision = before
     return launches
@@ -136,11 +155,14 @@ def inspect(recorded: Launch, arch: int) -> dict[str, Any]:
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)\s*([^;]*?)\s*;", text)
     code = [(int(address, 16), opcode, operands) for address, opcode, operands in lines]
     loops = sorted(_loops(code), key=lambda loop: (loop.start, -len(loop)))
+    while len(loops) > 1 and len(loops[0]) < _SEARCH_BYTES:
+        del loops[0]
+    loops = loops or [range(code[-1][0])]
     nested = [loop for loop in loops[1:] if loop.start in loops[0]]
     body = Counter(op for address, op, _ in code if address in loops[0] and not any(address in x for x in nested))
     pairs = recorded.tiling.own * recorded.tiling.step / (32 * recorded.tiling.warps)  # of one thread in one tile
     tile = f"{recorded.tiling.own}x{recorded.tiling.step}"
-    tensor_core = sum(count for op, count in body.items() if op.startswith(("HMMA", "HGMMA")))
+    tensor_core = sum(address in loops[0] and op.startswith(("HMMA", "HGMMA")) for address, op, _ in code)
     return {
         "kernel": recorded.name,
         "tile": tile,

@@ -80,11 +80,11 @@ Relation relation(const RelationFields& fields) {
 }
 
 using AttentionFields =
-    std::tuple<Floats, Floats, Floats, RelationFields, uint64_t, bool, float, double, Floats, Floats>;
+    std::tuple<Floats, Floats, Floats, RelationFields, Array<int32_t>, bool, float, double, Floats, Floats>;
 
 Attention attention(const AttentionFields& fields) {
-    auto& [q, k, v, pairs, seed, causal, scale, p, out, lse] = fields;
-    return {{q, k, relation(pairs), causal, scale}, v, out, lse, {seed, p}};
+    auto& [q, k, v, pairs, keys, causal, scale, p, out, lse] = fields;
+    return {{q, k, relation(pairs), causal, scale}, v, out, lse, {keys, p}};
 }
 
 using ReturnsFields = std::tuple<Floats, Floats, RelationFields, float, Floats, Longs, Longs, Longs, Longs, Floats>;
@@ -94,11 +94,12 @@ Returns returns(const ReturnsFields& fields) {
     return {{q, k, relation(pairs), true, scale}, weights, query_codes, key_codes, pois, targets, lse};
 }
 
-using DenseFields = std::tuple<Floats, Floats, Floats, Floats, Floats, Floats, Floats, float, bool, uint64_t, double>;
+using DenseFields =
+    std::tuple<Floats, Floats, Floats, Floats, Floats, Floats, Floats, float, bool, Array<int32_t>, double>;
 
 Dense dense(const DenseFields& fields) {
-    auto& [x, weight, bias, norm_weight, norm_bias, residual, out, eps, relu, seed, p] = fields;
-    return {x, weight, bias, norm_weight, norm_bias, residual, out, eps, relu, {seed, p}};
+    auto& [x, weight, bias, norm_weight, norm_bias, residual, out, eps, relu, keys, p] = fields;
+    return {x, weight, bias, norm_weight, norm_bias, residual, out, eps, relu, {keys, p}};
 }
 
 }  // namespace

@@ -39,7 +39,7 @@ struct CurveGradients {
 };
 
 struct Dropout {
-    uint64_t seed;
+    Array<int32_t> keys;  // of the rows, the columns and the streams; absent when p is 0
     double p;
 };
 

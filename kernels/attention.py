@@ -11,15 +11,22 @@ A loop is entered only if it has a tile, and says so: when it may run no times, 
 The tuples are described in launch.py.
 """
 
-import math
+from collections.abc import Mapping
+from typing import Any
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from fastpoi.kernels.curves import add_bias, find_positions, load_tables, spread_gradient, store_sums, zero_sums
-from fastpoi.kernels.dropout import KEY, QUERY, kept, open_stream, slot_keys
-from fastpoi.kernels.geometry import load_points
+from fastpoi.kernels.curves import load_tables, spread_gradient, store_sums, zero_sums
+from fastpoi.kernels.dropout import Dropout, drop, open_keys
+from fastpoi.kernels.geometry import load_along, load_points
+from fastpoi.kernels.launch import Grid, readable, softmax_plan, with_strides, writable
+from fastpoi.kernels.plan import attention_tilings
+from fastpoi.kernels.scores import INFINITY, LOG2_E, empty_softmax, extend_softmax, hide, score_tile
 from fastpoi.kernels.tiles import (
+    conceal,
     count_tiles,
     key_schedule,
     load_rows,
@@ -29,40 +36,13 @@ from fastpoi.kernels.tiles import (
     own_slots,
     product,
     query_schedule,
+    reveal,
     store_rows,
     visit,
 )
 
-LOG2_E = tl.constexpr(math.log2(math.e))
-INFINITY = tl.constexpr(math.inf)
 # Views into a fused projection can start anywhere; `open_rows` states the alignment that the launcher ensures.
 _VIEWS = ["q", "k", "v", "out", "grad"]
-
-
-@triton.jit
-def _scores(
-    dots: tl.tensor,
-    query: tl.tuple,
-    key: tl.tuple,
-    tables: tl.tuple,
-    rates: tl.tuple,
-    scale: tl.tensor,
-    P: tl.constexpr,
-) -> tuple:
-    """A tile's scores, and its pairs' positions on the curves."""
-    positions = find_positions(query, key, rates, dots, P)
-    return add_bias(dots * (scale * LOG2_E), tables, positions, P), positions
-
-
-@triton.jit
-def _hide(
-    scores: tl.tensor, real: tl.tensor, query_slots: tl.tensor, key_slots: tl.tensor, lead: tl.tensor, P: tl.constexpr
-) -> tl.tensor:
-    """Mask an edge tile. `real` is for its columns: a padded row spoils only itself, and is cleared at the end."""
-    seen = real[None, :]
-    if P.causal:
-        seen = seen & (key_slots <= query_slots + lead)
-    return tl.where(seen, scores, -INFINITY)
 
 
 @triton.jit(do_not_specialize_on_alignment=_VIEWS)
@@ -80,20 +60,18 @@ def forward_kernel(
     P: tl.constexpr,
 ) -> None:
     """out and lse, by an online softmax. A program owns a block of queries of one sequence and head."""
-    sequence, head, block, packed = locate(layout, True)  # late queries see the most keys, so they start first
+    sequence, head, block, packed = locate(layout, relation.queries, True, P)  # the longest rows start first
     queries, keys = open_side(relation.queries, sequence, packed), open_side(relation.keys, sequence, packed)
     lowest, slots, real, homes, stored = own_slots(queries, block, P)
     k_rows, v_rows = open_rows(k, strides[1], keys, head, P), open_rows(v, strides[2], keys, head, P)
     q_tile = load_rows(open_rows(q, strides[0], queries, head, P), lowest, real, P)
-    points = load_points(queries, slots, real, 1)
+    points = load_points(queries, lowest, real, 1)
     tables = load_tables(relation.curves, head, LOG2_E, P)
     if P.dropout:
-        stream = open_stream(dropout.seed, sequence, head)
-        row_keys = slot_keys(stream, slots, QUERY)
+        of_queries, of_keys, stream = open_keys(dropout, relation, sequence * reveal(layout[0]) + head)
+        row_keys = stream * load_along(of_queries + slots, real, 1)
 
-    # A finite floor, so that a row that has seen no key yet never computes inf - inf.
-    peak = tl.full([P.own], -3e38, tl.float32)
-    mass = tl.full([P.own], 0.0, tl.float32)
+    softmax = empty_softmax(P)
     total = tl.full([P.own, P.width], 0.0, tl.float32)
     schedule = key_schedule(queries, keys, lowest, P)
     for edge in tl.static_range(2):
@@ -102,18 +80,17 @@ def forward_kernel(
             tl.assume(tiles > 0)
             for tile in range(tiles):
                 corner, columns, present = visit(keys, schedule, tile, edge, P)
-                others = load_points(keys, columns, present, 0)
+                others = load_points(keys, corner, present, 0)
                 dots = product(q_tile, tl.trans(load_rows(k_rows, corner, present, P)), None, P)
-                scores, _ = _scores(dots, points, others, tables, relation.rates, scale, P)
+                scores, _ = score_tile(dots, points, others, tables, relation.rates, scale, P)
                 if edge:
-                    scores = _hide(scores, present, slots[:, None], columns[None, :], keys.length - queries.length, P)
-                new_peak = tl.maximum(peak, tl.max(scores, 1))
-                weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-                peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+                    scores = hide(scores, present, slots[:, None], columns[None, :], keys.length - queries.length, P)
+                softmax, weights, decay = extend_softmax(softmax, scores)
                 if P.dropout:
-                    weights = tl.where(kept(row_keys, slot_keys(stream, columns, KEY), dropout), weights, 0.0)
+                    weights = drop(weights, row_keys, of_keys + corner, present, dropout)
                 total = product(weights, load_rows(v_rows, corner, present, P), total * decay[:, None], P)
 
+    peak, mass = softmax
     live = real & (mass != 0)
     mass = tl.where(live, mass, 1.0)
     total = tl.where(live[:, None], total * (dropout.gain / mass)[:, None], 0.0)
@@ -144,7 +121,7 @@ def query_gradient_kernel(
 
     A program owns a block of queries of one sequence and head, and one row of the curves' partial gradients.
     """
-    sequence, head, block, packed = locate(layout, True)
+    sequence, head, block, packed = locate(layout, relation.queries, True, P)
     queries, keys = open_side(relation.queries, sequence, packed), open_side(relation.keys, sequence, packed)
     lowest, slots, real, homes, stored = own_slots(queries, block, P)
     k_rows, v_rows = open_rows(k, strides[1], keys, head, P), open_rows(v, strides[2], keys, head, P)
@@ -156,11 +133,11 @@ def query_gradient_kernel(
     # Dropout's gain is taken out of delta here, and put back once after the loops.
     row_delta = tl.sum(out_tile.to(tl.float32) * grad_tile.to(tl.float32), 1) / dropout.gain
     tl.store(delta + offset + homes, row_delta, mask=stored)
-    points = load_points(queries, slots, real, 1)
+    points = load_points(queries, lowest, real, 1)
     tables = load_tables(relation.curves, head, LOG2_E, P)
     if P.dropout:
-        stream = open_stream(dropout.seed, sequence, head)
-        row_keys = slot_keys(stream, slots, QUERY)
+        of_queries, of_keys, stream = open_keys(dropout, relation, sequence * reveal(layout[0]) + head)
+        row_keys = stream * load_along(of_queries + slots, real, 1)
 
     total = tl.full([P.own, P.width], 0.0, tl.float32)
     sums = zero_sums(P)
@@ -169,19 +146,20 @@ def query_gradient_kernel(
         tiles = count_tiles(schedule, edge)
         if tiles > 0:
             tl.assume(tiles > 0)
+            total += 0.0 * scale  # a copy for each loop, or the ptxas of Triton 3.6 and 3.7 waits after each product
             for tile in range(tiles):
                 corner, columns, present = visit(keys, schedule, tile, edge, P)
                 k_tile = load_rows(k_rows, corner, present, P)
-                others = load_points(keys, columns, present, 0)
+                others = load_points(keys, corner, present, 0)
                 dots = product(q_tile, tl.trans(k_tile), None, P)
-                scores, positions = _scores(dots, points, others, tables, relation.rates, scale, P)
+                scores, positions = score_tile(dots, points, others, tables, relation.rates, scale, P)
                 if edge:
-                    scores = _hide(scores, present, slots[:, None], columns[None, :], keys.length - queries.length, P)
+                    scores = hide(scores, present, slots[:, None], columns[None, :], keys.length - queries.length, P)
                 dweights = product(grad_tile, tl.trans(load_rows(v_rows, corner, present, P)), None, P)
                 if P.dropout:
-                    dweights = tl.where(kept(row_keys, slot_keys(stream, columns, KEY), dropout), dweights, 0.0)
+                    dweights = drop(dweights, row_keys, of_keys + corner, present, dropout)
                 dscores = tl.exp2(scores - row_lse[:, None]) * (dweights - row_delta[:, None])
-                sums = spread_gradient(sums, dscores, positions, P)
+                sums = spread_gradient(sums, dscores, positions, edge, P)
                 total = product(dscores, k_tile, total, P)
 
     total = tl.where(real[:, None], total * (scale * dropout.gain), 0.0)
@@ -210,19 +188,20 @@ def key_gradient_kernel(
 
     A program owns a block of keys of one sequence and head. Its tiles are transposed: keys down, queries across.
     """
-    sequence, head, block, packed = locate(layout, False)
+    sequence, head, block, packed = locate(layout, relation.keys, False, P)
     queries, keys = open_side(relation.queries, sequence, packed), open_side(relation.keys, sequence, packed)
     lowest, slots, real, homes, stored = own_slots(keys, block, P)
     q_rows, grad_rows = open_rows(q, strides[0], queries, head, P), open_rows(grad, strides[3], queries, head, P)
     k_tile = load_rows(open_rows(k, strides[1], keys, head, P), lowest, real, P)
     v_tile = load_rows(open_rows(v, strides[2], keys, head, P), lowest, real, P)
     offset = head * queries.total + queries.start
-    points = load_points(keys, slots, real, 1)
+    points = load_points(keys, lowest, real, 1)
     tables = load_tables(relation.curves, head, LOG2_E, P)
     if P.dropout:
-        stream = open_stream(dropout.seed, sequence, head)
-        row_keys = slot_keys(stream, slots, KEY)
+        of_queries, of_keys, stream = open_keys(dropout, relation, sequence * reveal(layout[0]) + head)
+        row_keys = stream * load_along(of_keys + slots, real, 1)
 
+    across = tl.arange(0, P.step)
     k_total = tl.full([P.own, P.width], 0.0, tl.float32)
     v_total = tl.full([P.own, P.width], 0.0, tl.float32)
     schedule = query_schedule(queries, keys, lowest, P)
@@ -233,22 +212,49 @@ def key_gradient_kernel(
             for tile in range(tiles):
                 corner, columns, present = visit(queries, schedule, tile, edge, P)
                 q_tile, grad_tile = load_rows(q_rows, corner, present, P), load_rows(grad_rows, corner, present, P)
-                others = load_points(queries, columns, present, 0)
+                others = load_points(queries, corner, present, 0)
                 dots = product(k_tile, tl.trans(q_tile), None, P)
-                scores, _ = _scores(dots, others, points, tables, relation.rates, scale, P)
+                scores, _ = score_tile(dots, others, points, tables, relation.rates, scale, P)
                 if edge:
-                    scores = _hide(scores, present, columns[None, :], slots[:, None], keys.length - queries.length, P)
-                weights = tl.exp2(scores - tl.load(lse + offset + columns, mask=present, other=0.0)[None, :])
+                    scores = hide(scores, present, columns[None, :], slots[:, None], keys.length - queries.length, P)
+                weights = tl.exp2(scores - load_along(lse + (offset + corner) + across, present, 0))
                 dweights = product(v_tile, tl.trans(grad_tile), None, P)
                 surviving = weights
                 if P.dropout:
-                    keep = kept(row_keys, slot_keys(stream, columns, QUERY), dropout)
-                    surviving, dweights = tl.where(keep, weights, 0.0), tl.where(keep, dweights, 0.0)
+                    surviving = drop(weights, row_keys, of_queries + corner, present, dropout)
                 v_total = product(surviving, grad_tile, v_total, P)
-                dscores = weights * (dweights - tl.load(delta + offset + columns, mask=present, other=0.0)[None, :])
+                column_delta = load_along(delta + (offset + corner) + across, present, 0)
+                dscores = surviving * dweights - weights * column_delta
                 k_total = product(dscores, q_tile, k_total, P)
 
     k_total = tl.where(real[:, None], k_total * (scale * dropout.gain), 0.0)
     v_total = tl.where(real[:, None], v_total * dropout.gain, 0.0)
     store_rows(open_rows(dk, strides[4], keys, head, P), homes, stored, k_total, P)
     store_rows(open_rows(dv, strides[5], keys, head, P), homes, stored, v_total, P)
+
+
+def _open(call: Any, q: Tensor) -> tuple[Any, ...]:
+    """(the plan, the dropout, the grids of the three kernels)."""
+    plan = softmax_plan(q, call.relation, causal=call.causal, dropout=call.dropout_keys is not None)
+    keys = call.relation.key_planes if call.dropout_keys is None else call.dropout_keys
+    dropout = Dropout(keys, conceal(int(call.dropout_p * 2**32)), 1 / (1 - call.dropout_p))
+    tilings = zip(("query", "query", "key"), attention_tilings(plan, q.element_size()), strict=True)
+    return plan, dropout, [Grid(call.relation, q.shape[1], *owned) for owned in tilings]
+
+
+def attention_forward(call: Any, out: Tensor, lse: Tensor) -> None:
+    q, k, v = (readable(x) for x in (call.q, call.k, call.v))
+    plan, dropout, (grid, _, _) = _open(call, q)
+    with writable(q.shape[3], out) as results:
+        grid.launch(forward_kernel, (*with_strides(call.relation, q, k, v, *results), lse), plan, dropout, call.scale)
+
+
+def attention_backward(call: Any, outputs: list[Tensor], grad: Tensor, grads: Mapping[str, Tensor]) -> None:
+    q, k, v, out, grad = (readable(x) for x in (call.q, call.k, call.v, outputs[0], grad))
+    plan, dropout, (_, by_query, by_key) = _open(call, q)
+    lse, delta = outputs[1], torch.empty_like(outputs[1])
+    with writable(q.shape[3], *(grads[name] for name in "qkv")) as (dq, dk, dv), by_query.partials(grads) as partials:
+        buffers = *with_strides(call.relation, q, k, v, out, grad, dq), lse, delta, partials
+        by_query.launch(query_gradient_kernel, buffers, plan, dropout, call.scale)
+        buffers = *with_strides(call.relation, q, k, v, grad, dk, dv), lse, delta
+        by_key.launch(key_gradient_kernel, buffers, plan, dropout, call.scale)

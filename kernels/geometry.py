@@ -5,27 +5,45 @@ import triton
 import triton.language as tl
 from numpy.polynomial import Chebyshev, Polynomial
 
+from fastpoi.kernels.plan import NEAR_KM
+from fastpoi.kernels.tiles import laid_out_like
+
 DAY_SECONDS = tl.constexpr(86_400.0)
 EARTH_RADIUS_KM = tl.constexpr(6371.0088)
 
-# Arc over chord on the unit sphere, highest power first. Nearby it is the arcsine's series in the chord's square.
-NEAR_RATIO = tl.constexpr((3 / 640, 1 / 24, 1.0))
-# The series crawls for long arcs. As a function of the chord to the antipode, the ratio is smooth everywhere, and
+# Arc over chord on the unit sphere, highest power first. Nearby it is almost a line in the chord's square.
+_NEAR_FIT = Chebyshev.interpolate(
+    lambda square: 2 * np.arcsin(np.sqrt(square) / 2) / np.sqrt(square), 1, domain=[0, (NEAR_KM / 6371.0088) ** 2]
+)
+NEAR_RATIO = tl.constexpr(tuple(_NEAR_FIT.convert(kind=Polynomial).coef[::-1].tolist()))
+# As a function of the chord to the antipode, the ratio is smooth everywhere, and
 # its Chebyshev interpolant is right to 0.0001%.
 _FAR_FIT = Chebyshev.interpolate(lambda other: 2 * np.arccos(other / 2) / np.sqrt(4 - other**2), 7, domain=[0, 2])
 FAR_RATIO = tl.constexpr(tuple(_FAR_FIT.convert(kind=Polynomial).coef[::-1].tolist()))
 
 
 @triton.jit
-def load_points(side: tl.tuple, slots: tl.tensor, real: tl.tensor, AXIS: tl.constexpr) -> tuple:
-    """(day, second, x, y, z), each with a new AXIS to broadcast along. The compiler drops the planes nobody uses."""
-    pointers, mask = tl.expand_dims(side.planes + slots, AXIS), tl.expand_dims(real, AXIS)
+def load_along(pointers: tl.tensor, real: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """With a new AXIS to broadcast along."""
+    return tl.expand_dims(tl.load(pointers, mask=real, other=0), AXIS)
+
+
+@triton.jit
+def load_place(first: tl.tensor, offsets: tl.tensor, stride: tl.tensor, real: tl.tensor, AXIS: tl.constexpr) -> tuple:
+    """The x, y and z of unit vectors, in planes that lie `stride` apart."""
+    x, y = load_along(first + offsets, real, AXIS), load_along(first + stride + offsets, real, AXIS)
+    return x, y, load_along(first + 2 * stride + offsets, real, AXIS)
+
+
+@triton.jit
+def load_points(side: tl.tuple, lowest: tl.tensor, real: tl.tensor, AXIS: tl.constexpr) -> tuple:
+    """(day, second, place, slot) from slot `lowest` on. The compiler drops what nobody uses."""
+    first, offsets = side.planes + lowest, tl.arange(0, real.shape[0])
     return (
-        tl.load(pointers, mask=mask, other=0.0),
-        tl.load(pointers + side.total, mask=mask, other=0.0),
-        tl.load(pointers + 2 * side.total, mask=mask, other=0.0),
-        tl.load(pointers + 3 * side.total, mask=mask, other=0.0),
-        tl.load(pointers + 4 * side.total, mask=mask, other=0.0),
+        load_along(first + offsets, real, AXIS),
+        load_along(first + side.total + offsets, real, AXIS),
+        load_place(first + 2 * side.total, offsets, side.total, real, AXIS),
+        tl.expand_dims(lowest + offsets, AXIS).to(tl.float32),
     )
 
 
@@ -52,14 +70,13 @@ def _polynomial(x: tl.tensor, factor: tl.tensor, COEFFICIENTS: tl.constexpr, TER
 
 
 @triton.jit
-def scaled_km(query: tl.tuple, key: tl.tuple, per_km: tl.tensor, tile: tl.tensor, FAR: tl.constexpr) -> tl.tensor:
-    """per_km * the great-circle distance. Unless FAR, it is only a rising lower bound past NEAR_KM."""
-    x, y, z = query[2] - key[2], query[3] - key[3], query[4] - key[4]
+def scaled_km(a: tl.tuple, b: tl.tuple, per_km: tl.tensor, tile: tl.tensor, FAR: tl.constexpr) -> tuple:
+    """Two factors of per_km * the distance between places. Unless FAR, past NEAR_KM that is only a rising bound."""
+    x, y, z = a[0] - b[0], a[1] - b[1], a[2] - b[2]
     square = tl.fma(x, x, tl.fma(y, y, z * z))
     if FAR:
-        # Never selects `tile`, but adopts its layout. Triton would pass work this long through shared memory instead.
-        square = tl.where(per_km > 0, square, tile)
+        square = laid_out_like(square, tile)
         ratio = _polynomial(tl.sqrt(tl.abs(4 - square)), per_km * EARTH_RADIUS_KM, FAR_RATIO, 8)
     else:
-        ratio = _polynomial(square, per_km * EARTH_RADIUS_KM, NEAR_RATIO, 3)
-    return tl.sqrt(square) * ratio
+        ratio = _polynomial(square, per_km * EARTH_RADIUS_KM, NEAR_RATIO, 2)
+    return tl.sqrt(square), ratio

@@ -1,52 +1,27 @@
-"""Launchers: they fill the ops' preallocated buffers, and never wait for the device.
+"""What the launchers share. They fill the ops' preallocated buffers, and never wait for the device.
 
-Kernels take their many scalars as tuples, with every integer passed through `conceal`:
+A `call` is an op's arguments, by name. Kernels take their many scalars as tuples, with every integer passed through
+`conceal`:
 
     strides     for each [B, H, n, d] argument in turn, (sequence, head, row) in units of `Plan.vector`
-    layout      (heads, blocks a sequence, packed)
+    layout      (heads, blocks in a row of the grid, packed, sequences that share that row)
     relation    a RelationArguments
-    dropout     a DropoutArguments
-    partials    for each curve, float32 [B, H, blocks, knots]
+    partials    for each curve, float32 [rows of the grid, H, blocks, knots]
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastpoi.kernels import attention, bias
-from fastpoi.kernels.plan import BIAS_TILING, NEAR_KM, Plan, Tiling, attention_tilings
+from fastpoi.kernels.plan import NEAR_KM, Plan, Tiling
 from fastpoi.kernels.tiles import INTERPRETED, conceal
 
 MAX_ROW_STRIDE = 2**23  # offsets within a tile have 32 bits
-
-
-class Relation(Protocol):
-    """What the launchers read of fastpoi.ops.relation.Relation."""
-
-    @property
-    def query_planes(self) -> Tensor: ...
-    @property
-    def query_spans(self) -> Tensor: ...
-    @property
-    def key_planes(self) -> Tensor: ...
-    @property
-    def key_spans(self) -> Tensor: ...
-    @property
-    def curves(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]: ...
-    @property
-    def time_unit(self) -> float: ...
-    @property
-    def distance_unit(self) -> float: ...
-    @property
-    def query_length(self) -> int: ...
-    @property
-    def key_length(self) -> int: ...
-    @property
-    def packed(self) -> bool: ...
+_CURVES = ("time", "distance", "daily", "steps")
 
 
 class RelationArguments(NamedTuple):
@@ -56,89 +31,12 @@ class RelationArguments(NamedTuple):
     rates: tuple[float, float]  # 1 / unit
 
 
-class DropoutArguments(NamedTuple):
-    seed: Tensor
-    threshold: int
-    gain: float
-
-
-def attention_forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    relation: Relation,
-    seed: Tensor | None,
-    causal: bool,
-    scale: float,
-    dropout_p: float,
-    out: Tensor,
-    lse: Tensor,
-) -> None:
-    """Fill `out` and `lse`."""
-    q, k, v = (_readable(x) for x in (q, k, v))
-    plan = _attention_plan(q, relation, seed, causal)
-    tiling = attention_tilings(plan, q.element_size())[0]
-    grid = _grid(relation, q.shape[1], relation.query_length, tiling)
-    with _writable(q.shape[3], out) as results:
-        buffers = (*_with_strides(relation, q, k, v, *results), lse)
-        _launch(
-            attention.forward_kernel, buffers, relation, grid, tiling, plan, _dropout(relation, seed, dropout_p), scale
-        )
-
-
-def attention_backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    relation: Relation,
-    seed: Tensor | None,
-    causal: bool,
-    scale: float,
-    dropout_p: float,
-    out: Tensor,
-    lse: Tensor,
-    grad: Tensor,
-    grads: list[Tensor],
-) -> None:
-    """Fill `grads`: those of q, k, v and the three curves."""
-    q, k, v, out, grad = (_readable(x) for x in (q, k, v, out, grad))
-    plan = _attention_plan(q, relation, seed, causal)
-    _, by_query, by_key = attention_tilings(plan, q.element_size())
-    dropout, delta = _dropout(relation, seed, dropout_p), torch.empty_like(lse)
-    with _writable(q.shape[3], *grads[:3]) as (dq, dk, dv):
-        grid = _grid(relation, q.shape[1], relation.query_length, by_query)
-        partials = _empty_partials(relation, grid)
-        buffers = (*_with_strides(relation, q, k, v, out, grad, dq), lse, delta, partials)
-        _launch(attention.query_gradient_kernel, buffers, relation, grid, by_query, plan, dropout, scale)
-
-        grid = _grid(relation, q.shape[1], relation.key_length, by_key)
-        buffers = (*_with_strides(relation, q, k, v, grad, dk, dv), lse, delta)
-        _launch(attention.key_gradient_kernel, buffers, relation, grid, by_key, plan, dropout, scale)
-    _sum_partials(relation, partials, grads[3:])
-
-
-def bias_forward(relation: Relation, out: Tensor) -> None:
-    """Fill `out`, a contiguous [B, H, n_q, n]."""
-    grid = _grid(relation, out.shape[1], relation.key_length, BIAS_TILING)
-    _launch(bias.forward_kernel, (out, tuple(map(conceal, out.stride()))), relation, grid, BIAS_TILING, _plan(relation))
-
-
-def bias_backward(relation: Relation, grad: Tensor, grads: list[Tensor]) -> None:
-    """Fill `grads`: those of the three curves."""
-    grad = grad if grad.stride(3) == 1 else grad.contiguous()
-    grid = _grid(relation, grad.shape[1], relation.key_length, BIAS_TILING)
-    partials = _empty_partials(relation, grid)
-    buffers = (grad, tuple(map(conceal, grad.stride())), partials)
-    _launch(bias.backward_kernel, buffers, relation, grid, BIAS_TILING, _plan(relation))
-    _sum_partials(relation, partials, grads)
-
-
 def _vector(x: Tensor) -> int:
     """The elements in the widest load, of up to 16 bytes, that divides a row."""
-    return math.gcd(x.shape[3], 16 // x.element_size())
+    return math.gcd(x.shape[-1], 16 // x.element_size())
 
 
-def _readable(x: Tensor) -> Tensor:
+def readable(x: Tensor) -> Tensor:
     """`x`, copied if its rows cannot be read in whole vectors. So a layout never selects another binary."""
     if x.shape[3] % 2:
         # Loads of one element cannot be prefetched, and their addresses overflow the registers.
@@ -150,9 +48,14 @@ def _readable(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def aligned(x: Tensor) -> Tensor:
+    """`x`, copied unless it is contiguous from a multiple of 16 bytes. Triton compiles anew for other addresses."""
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
 @contextmanager
-def _writable(size: int, *buffers: Tensor) -> Iterator[Sequence[Tensor]]:
-    """The buffers, or stand-ins of head size `size` where `_readable` padded the inputs."""
+def writable(size: int, *buffers: Tensor) -> Iterator[Sequence[Tensor]]:
+    """The buffers, or stand-ins of head size `size` where `readable` padded the inputs."""
     if size == buffers[0].shape[3]:
         yield buffers
         return
@@ -162,77 +65,82 @@ def _writable(size: int, *buffers: Tensor) -> Iterator[Sequence[Tensor]]:
         buffer.copy_(result[..., : buffer.shape[3]])
 
 
-def _with_strides(relation: Relation, *tensors: Tensor) -> tuple[Any, ...]:
+def with_strides(relation: Any, *tensors: Tensor) -> tuple[Any, ...]:
     """The tensors, then their `strides`. A packed sequence is found by its first row, a padded one by its number."""
     vector = _vector(tensors[0])
     axes = (2 if relation.packed else 0, 1, 2)
     return *tensors, tuple(tuple(conceal(x.stride(axis) // vector) for axis in axes) for x in tensors)
 
 
-def _plan(relation: Relation, **features: Any) -> Plan:
-    time, distance, daily = (0 if values is None else values.shape[1] for values in relation.curves)
-    far = distance > 0 and relation.distance_unit * (2 ** (distance - 1) - 1) > NEAR_KM
-    return Plan(time, distance, daily, far, **features)
+def curves_plan(curves: Sequence[Tensor | None], distance_unit: float, **features: Any) -> Plan:
+    knots = tuple(0 if values is None else values.shape[1] for values in curves)
+    return Plan(knots, knots[1] > 0 and distance_unit * (2 ** (knots[1] - 1) - 1) > NEAR_KM, **features)
 
 
-def _attention_plan(q: Tensor, relation: Relation, seed: Tensor | None, causal: bool) -> Plan:
+def tensor_core_width(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def softmax_plan(q: Tensor, relation: Any, **features: Any) -> Plan:
+    """For scores that are q.k plus the curves."""
     # Three TF32 products keep float32's precision, and still run on the tensor cores.
     exact = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-    return _plan(
-        relation,
+    return curves_plan(
+        relation.curves,
+        relation.distance_unit,
         softmax=True,
-        causal=causal,
-        dropout=seed is not None,
         size=q.shape[3],
-        width=max(16, 1 << (q.shape[3] - 1).bit_length()),
+        width=tensor_core_width(q.shape[3]),
         vector=_vector(q),
         precision="tf32x3" if exact else "tf32",
+        **features,
     )
 
 
-def _dropout(relation: Relation, seed: Tensor | None, dropout_p: float) -> DropoutArguments:
-    unread = relation.key_planes
-    return DropoutArguments(unread if seed is None else seed, conceal(int(dropout_p * 2**32)), 1 / (1 - dropout_p))
+class Grid:
+    """The programs of a kernel over pairs. Each owns a block of one sequence's "query" or "key" slots, in one head.
 
+    Unless `padded`, packed sequences get only about as many blocks as they fill.
+    """
 
-def _grid(relation: Relation, heads: int, length: int, tiling: Tiling) -> tuple[int, int, int]:
-    return relation.key_spans.shape[0], heads, -(-length // tiling.own)
+    def __init__(self, relation: Any, heads: int, side: str, tiling: Tiling, padded: bool = False) -> None:
+        self.relation, self.tiling = relation, tiling
+        sequences, blocks = relation.key_spans.shape[0], -(-getattr(relation, f"{side}_length") // tiling.own)
+        shared_blocks = getattr(relation, f"{side}_planes").shape[2] // tiling.own + sequences
+        sharing = relation.packed and not padded and shared_blocks < sequences * blocks
+        self.shape = (1, heads, shared_blocks) if sharing else (sequences, heads, blocks)
+        self.layout = tuple(map(conceal, (heads, self.shape[2], relation.packed, sequences * sharing)))
 
+    def launch(self, kernel: Any, buffers: tuple[Any, ...], plan: Plan, *scalars: Any) -> None:
+        """Run kernel(*buffers, relation, layout, *scalars, plan)."""
+        relation = self.relation
+        shared = RelationArguments(
+            _side(relation.query_planes, relation.query_spans, relation.query_length),
+            _side(relation.key_planes, relation.key_spans, relation.key_length),
+            tuple(relation.key_planes if values is None else values for values in relation.curves),
+            (1 / relation.time_unit, 1 / relation.distance_unit),
+        )
+        arguments = *buffers, shared, self.layout, *scalars
+        start(kernel, math.prod(self.shape), arguments, plan, self.tiling)
 
-def _empty_partials(relation: Relation, grid: tuple[int, int, int]) -> tuple[Tensor, ...]:
-    unread = relation.key_planes
-    return tuple(unread if values is None else values.new_empty(*grid, values.shape[1]) for values in relation.curves)
-
-
-def _sum_partials(relation: Relation, partials: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
-    for values, partial, grad in zip(relation.curves, partials, grads, strict=True):
-        if values is not None:
-            torch.sum(partial, (0, 2), out=grad)
+    @contextmanager
+    def partials(self, grads: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, ...]]:
+        """Buffers for each program's share of the curves' gradients, which are then summed into `grads`."""
+        unread, curves = self.relation.key_planes, self.relation.curves
+        partials = tuple(unread if x is None else x.new_empty(*self.shape, x.shape[1]) for x in curves)
+        yield partials
+        for name, partial in zip(_CURVES, partials, strict=True):
+            if name in grads:
+                torch.sum(partial, (0, 2), out=grads[name])
 
 
 def _side(planes: Tensor, spans: Tensor, length: int) -> tuple[Tensor, Tensor, int, int]:
     return planes.contiguous(), spans.contiguous(), conceal(planes.shape[1] * planes.shape[2]), conceal(length)
 
 
-def _launch(
-    kernel: Any,
-    buffers: tuple[Any, ...],
-    relation: Relation,
-    grid: tuple[int, int, int],
-    tiling: Tiling,
-    plan: Plan,
-    *scalars: Any,
-) -> None:
-    """Run kernel(*buffers, relation, layout, *scalars, plan) on a `grid` of (sequences, heads, blocks)."""
-    shared = RelationArguments(
-        _side(relation.query_planes, relation.query_spans, relation.query_length),
-        _side(relation.key_planes, relation.key_spans, relation.key_length),
-        tuple(relation.key_planes if values is None else values for values in relation.curves),
-        (1 / relation.time_unit, 1 / relation.distance_unit),
-    )
-    layout = (conceal(grid[1]), conceal(grid[2]), conceal(relation.packed))
-    plan = plan._replace(own=tiling.own, step=tiling.step)
-    run(kernel, math.prod(grid), (*buffers, shared, layout, *scalars, plan), tiling, relation.key_planes.device)
+def start(kernel: Any, programs: int, arguments: tuple[Any, ...], plan: Plan, tiling: Tiling) -> None:
+    """Run kernel(*arguments, plan) on the device of its first argument."""
+    run(kernel, programs, (*arguments, plan._replace(own=tiling.own, step=tiling.step)), tiling, arguments[0].device)
 
 
 def run(kernel: Any, programs: int, arguments: tuple[Any, ...], tiling: Tiling, device: torch.device) -> None:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-# Up to here, three terms of the arcsine's series are right to 0.0003%.
-NEAR_KM = 2500.0
+# Up to here, the arc is the chord times a line in its square, to 0.0004%.
+NEAR_KM = 1650.0
 
 
 class Tiling(NamedTuple):
@@ -21,9 +21,7 @@ class Tiling(NamedTuple):
 class Plan(NamedTuple):
     """The one compile-time argument of every kernel. A feature that is off leaves no instruction behind."""
 
-    time_knots: int  # 0 without the curve
-    distance_knots: int
-    daily_knots: int
+    knots: tuple[int, ...]  # of the time, distance, daily and steps curves; 0 without one
     far: bool  # the distance curve reaches past NEAR_KM
     softmax: bool = False  # the bias feeds a softmax, which ignores a constant
     causal: bool = False
@@ -31,6 +29,7 @@ class Plan(NamedTuple):
     size: int = 0  # head size
     width: int = 0  # head size, padded to what the tensor cores take
     vector: int = 1  # elements to which every row of q, k and v is aligned
+    flags: int = 0  # of the return head
     precision: str = "tf32"  # of float32 products
     own: int = 0  # from the Tiling
     step: int = 0
@@ -40,10 +39,10 @@ class Plan(NamedTuple):
 # bytes an element, head width and demand, and has the tilings of the forward, query and key gradient kernels.
 # The first that fits is taken. bench/gpu_compile.py shows the effect of a change.
 _ATTENTION_TILINGS = (
-    (2, 64, 2, (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))),
+    (2, 64, 1, (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))),
     (2, 64, 3, (Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2))),
     (2, 64, 6, (Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 2), Tiling(64, 16, 4, 2))),
-    (2, 64, 8, (Tiling(64, 16, 4, 2), Tiling(128, 16, 8, 2), Tiling(64, 16, 4, 2))),
+    (2, 64, 8, (Tiling(64, 16, 4, 2), Tiling(128, 16, 8, 1), Tiling(64, 16, 4, 2))),
     (2, 128, 8, (Tiling(128, 32, 8, 2), Tiling(128, 16, 8, 2), Tiling(128, 16, 8, 2))),
     (2, 256, 8, (Tiling(64, 16, 4, 2), Tiling(64, 16, 8, 1), Tiling(64, 16, 8, 1))),
     (4, 64, 8, (Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 1), Tiling(64, 16, 4, 1))),
@@ -51,11 +50,17 @@ _ATTENTION_TILINGS = (
     (4, 256, 8, (Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1))),
 )
 BIAS_TILING = Tiling(128, 16, 4, 1)
+CATALOGUE_TILING = Tiling(16, 64, 4, 1)
+ROWS_TILING = Tiling(32, 64, 4, 1)
+
+
+def returns_tiling(plan: Plan) -> Tiling:
+    return Tiling(64, 32 if plan.width <= 32 else 16, 4, 1) if plan.width <= 64 else Tiling(16, 16, 4, 1)
 
 
 def attention_tilings(plan: Plan, element_bytes: int) -> tuple[Tiling, Tiling, Tiling]:
     """The widest tiles that the registers hold. Demand counts the features that need registers."""
-    tables = sum(knots > 2 for knots in (plan.time_knots, plan.distance_knots, plan.daily_knots))
+    tables = sum(knots > 2 for knots in plan.knots)
     demand = tables + plan.far + plan.dropout + 3 * (plan.vector * element_bytes < 16)
     return next(
         tilings

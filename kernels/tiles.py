@@ -25,6 +25,15 @@ def reveal(number: tl.tensor) -> tl.tensor:
     return (number & _UNTAG) >> 4
 
 
+@triton.jit
+def laid_out_like(x: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """`x`, tied to the layout of `tile` by a choice that only LLVM sees through, and so at no cost.
+
+    Triton would otherwise compute `x` again in another layout, or pass it through shared memory.
+    """
+    return tl.where(tl.program_id(0) >= 0, x, tile)
+
+
 class Side(NamedTuple):
     """The queries or the keys of one sequence."""
 
@@ -39,14 +48,24 @@ class Side(NamedTuple):
 
 
 @triton.jit
-def locate(layout: tl.tuple, REVERSED: tl.constexpr) -> tuple:
-    """This program's (sequence, head, block, packed). Neighbours share a head, and so its rows in the cache."""
-    heads, blocks = reveal(layout[0]).to(tl.int32), reveal(layout[1]).to(tl.int32)
+def locate(layout: tl.tuple, owners: tl.tuple, REVERSED: tl.constexpr, P: tl.constexpr) -> tuple:
+    """This program's (sequence, head, block, packed). Neighbours share a head, and so its rows in the cache.
+
+    Packed sequences of uneven lengths share one row of blocks, in which sequence s starts at start // own + s.
+    """
+    heads, blocks, sharing = reveal(layout[0]).to(tl.int32), reveal(layout[1]).to(tl.int32), reveal(layout[3])
     program = tl.program_id(0)
-    block = program % blocks
+    sequence, block = program // blocks // heads, program % blocks
     if REVERSED:
         block = blocks - 1 - block
-    return program // blocks // heads, program // blocks % heads, block, reveal(layout[2]) != 0
+    past, first = sharing.to(tl.int32), 0
+    while past - sequence > 1:
+        middle = (sequence + past) // 2
+        start = (tl.maximum(tl.load(owners[1] + middle.to(tl.int64) * SPAN_FIELDS), 0) // P.own + middle).to(tl.int32)
+        reached = (start >= 0) & (start <= block)
+        sequence, past = tl.where(reached, middle, sequence), tl.where(reached, past, middle)
+        first = tl.where(reached, start, first)
+    return sequence, program // blocks % heads, block - first, reveal(layout[2]) != 0
 
 
 @triton.jit
@@ -162,6 +181,27 @@ def load_rows(rows: tl.tuple, lowest: tl.tensor, real: tl.tensor, P: tl.constexp
 def store_rows(rows: tl.tuple, slots: tl.tensor, stored: tl.tensor, values: tl.tensor, P: tl.constexpr) -> None:
     pointers = _row_pointer(rows, 0, P) + slots[:, None] * rows[2] + tl.arange(0, P.width)[None, :]
     tl.store(pointers, values.to(pointers.dtype.element_ty), mask=_tile_mask(stored, P))
+
+
+@triton.jit
+def _matrix_tile(matrix: tl.tensor, rows: tl.tensor, real: tl.tensor, column: tl.tensor, P: tl.constexpr) -> tuple:
+    columns = column + tl.arange(0, P.width)[None, :]
+    return matrix + rows[:, None].to(tl.int64) * P.size + columns, real[:, None] & (columns < P.size)
+
+
+@triton.jit
+def load_columns(matrix: tl.tensor, rows: tl.tensor, real: tl.tensor, column: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """`width` columns, from `column` on, of any rows of a contiguous matrix that has `size` of them."""
+    pointers, mask = _matrix_tile(matrix, rows, real, column, P)
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
+def store_columns(
+    matrix: tl.tensor, rows: tl.tensor, real: tl.tensor, column: tl.tensor, values: tl.tensor, P: tl.constexpr
+) -> None:
+    pointers, mask = _matrix_tile(matrix, rows, real, column, P)
+    tl.store(pointers, values.to(matrix.dtype.element_ty), mask=mask)
 
 
 @triton.jit

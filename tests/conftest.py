@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fastpoi import _C
+from fastpoi.ops.backend import use_backend
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so it must precede their import
@@ -35,9 +36,25 @@ def _hasten_interpreter(monkeypatch):
     monkeypatch.setattr(InterpretedFunction, "__call__", call_patched)
 
 
+@pytest.fixture
+def nan_buffers():
+    """Torch fills fresh buffers with NaN, so that a value that no kernel wrote shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    assert torch.empty(1).isnan().all()
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def preferred(backend):
+    """`backend`, for the ops that take no such argument. New tensors are on its device."""
+    with use_backend(backend), torch.device("cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"):
+        yield backend
+
+
 @pytest.fixture(params=["reference", *CPP, TRITON])
-def backend(request, monkeypatch):
-    """Each back end's name, C++ once for each instruction set. Torch is seeded, and fills fresh buffers with NaN.
+def backend(request, monkeypatch, nan_buffers):
+    """Each back end's name, C++ once for each instruction set. Torch is seeded.
 
     Narrow it with `@pytest.mark.parametrize("backend", [...], indirect=True)`; plain "cpp" is the default set.
     """
@@ -47,8 +64,5 @@ def backend(request, monkeypatch):
     if name == "triton":
         _hasten_interpreter(monkeypatch)
     torch.manual_seed(0)
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    assert torch.empty(1).isnan().all()
     yield name
-    torch.use_deterministic_algorithms(False)
     _C.use_instruction_set(_C.instruction_sets()[0])

@@ -3,16 +3,21 @@
 
 // The dropout mask of one task.
 struct TileMask : Mask {
-    Buffer<uint32_t> column_keys;
+    Buffer<uint32_t> row_keys, column_keys;  // by the number of a chosen slot
+    const Attention& a;
 
-    explicit TileMask(const Attention& a) : Mask(a.dropout), column_keys(a.scoring.relation.key_length + L) {}
+    explicit TileMask(const Attention& a)
+        : Mask(a.dropout), row_keys(a.scoring.relation.query_length + L), column_keys(a.scoring.relation.key_length),
+          a(a) {}
 
-    void start(const Plan& plan, int64_t task, const Side& keys) {
+    void start(const Plan& plan, int64_t task, const Pairs& pairs) {
         if (!active) return;
-        Mask::start(plan.sequence(task), plan.head(task));
-        for (int j = 0; j < keys.count; j += L)
-            *reinterpret_cast<vu*>(column_keys + j) = column_key((vu)load(keys.slots + j));
+        const int32_t *rows = a.dropout.keys.data, *columns = rows + a.scoring.relation.query_length;
+        const uint32_t stream = columns[a.scoring.relation.key_length + task / plan.parts] | 1;
+        for (int i = 0; i < pairs.queries.count; i++) row_keys[i] = stream * rows[pairs.queries.slots[i]];
+        for (int j = 0; j < pairs.keys.count; j++) column_keys[j] = columns[pairs.keys.slots[j]];
     }
+    INLINE vu rows_from(int query) const { return (vu)load(reinterpret_cast<const int32_t*>(row_keys + query)); }
 };
 
 void attention_forward(const Attention& a, int threads) {
@@ -29,9 +34,9 @@ void attention_forward(const Attention& a, int threads) {
             const uint32_t* column_keys = mask.column_keys + tile.first_row;
             for (int lane = 0; lane < width; lane += L) {
                 float* scores = s.tile + lane;
-                vu row_key = dropout.row_key((vu)s.query_slots(skipped + lane));
+                vu row_key = mask.rows_from(s.first_query + skipped + lane);
                 auto keep = [=](int j, vf weight) { store(scores + j * width, weight); };
-                auto drop = [=](int j, vf weight) { keep(j, dropout.apply(weight, row_key ^ column_keys[j])); };
+                auto drop = [=](int j, vf weight) { keep(j, dropout.apply(weight, row_key * column_keys[j])); };
                 RunningSoftmax& running = softmax[(skipped + lane) / L];
                 vf shrink = dropout.active ? running.add(scores, width, tile.rows, drop)
                                            : running.add(scores, width, tile.rows, keep);
@@ -47,7 +52,7 @@ void attention_forward(const Attention& a, int threads) {
         for (int64_t task; tasks.take(task);) {
             s.start(task);
             s.pad_keys(v, a.v);
-            mask.start(plan, task, s.pairs.keys);
+            mask.start(plan, task, s.pairs);
             s.expect(tasks, task, {&a.out, &a.scoring.q}, {&a.v, &a.scoring.k});
             s.clear_left_out(a.out, s.pairs.queries, s.size);
             s.clear_left_out(a.lse, s.pairs.queries, 1);
@@ -86,11 +91,11 @@ void attention_backward(const Attention& a, Floats grad, const ScoringGradients&
             product(tile.rows, width, s.size, {v + offset, pitch, 1}, g_columns + skipped, s.width, ds, width, false,
                     &s.upcoming);
             for (int lane = 0; lane < width; lane += L) {
-                vu row_key = dropout.row_key((vu)s.query_slots(skipped + lane));
+                vu row_key = mask.rows_from(s.first_query + skipped + lane);
                 vf row_lse = lse[(skipped + lane) / L], row_delta = delta[(skipped + lane) / L];
                 for (int64_t j = 0, at = lane; j < tile.rows; j++, at += width) {
                     vf weight = vexp2(load(weights + at) - row_lse);
-                    vf kept = dropout.active ? dropout.apply(weight, row_key ^ column_keys[j]) : weight;
+                    vf kept = dropout.active ? dropout.apply(weight, row_key * column_keys[j]) : weight;
                     store(ds + at, kept * load(ds + at) - weight * row_delta);
                     store(weights + at, kept);
                 }
@@ -103,7 +108,7 @@ void attention_backward(const Attention& a, Floats grad, const ScoringGradients&
         for (int64_t task; tasks.take(task);) {
             s.start(task);
             s.pad_keys(v, a.v);
-            mask.start(plan, task, s.pairs.keys);
+            mask.start(plan, task, s.pairs);
             s.expect(tasks, task, {&grads.q, &a.out, &grad, &a.scoring.q}, {&grad_v, &grads.k, &a.v, &a.scoring.k});
             clear(dv, s.pairs.keys.count * pitch);
             s.each_block(totals, task, [&] {

@@ -67,7 +67,7 @@ void bias_backward(const Relation& relation, Floats grad, const CurveGradients& 
                     store(masked + at, real ? load_first(from, left) : vf{});
                 });
                 pairs.read_curves<false, true>(tile, nullptr);
-                pairs.add_gradient(tile, masked);
+                pairs.add_gradient(tile, masked, grads);
             });
             pairs.flush_gradient(totals, task);
         }

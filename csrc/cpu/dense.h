@@ -16,8 +16,8 @@ struct DenseSetup {
           column_keys(out_pitch), mask(d.dropout) {
         if (d.norm_weight) pad_row(gain, d.norm_weight.data, in);
         d.norm_bias ? pad_row(shift, d.norm_bias.data, in) : clear(shift, in_pitch);
-        mask.start(0, 0);
-        for (uint32_t c = 0; c < out_pitch; c++) column_keys[c] = mask.column_key(c);
+        for (int64_t c = 0; mask.active && c < out; c++)
+            column_keys[c] = uint32_t(d.dropout.keys[rows + c]) * (d.dropout.keys[rows + out] | 1);
     }
 
     INLINE int count(int64_t block) const { return std::min<int64_t>(DENSE_ROWS, rows - block * DENSE_ROWS); }
@@ -27,7 +27,7 @@ struct DenseSetup {
             if (*x && block < blocks) upcoming.add(x->at(block * DENSE_ROWS), x->stride[0], count(block), x->shape[1]);
     }
     INLINE vu keys(uint32_t row_key, int64_t c) const {
-        return row_key ^ *reinterpret_cast<const vu*>(column_keys + c);
+        return row_key * *reinterpret_cast<const vu*>(column_keys + c);
     }
 
     // Writes a block's rows with zero mean and unit variance to `unit`, and scaled and shifted to `normed`.
@@ -90,7 +90,7 @@ void dense_forward(const Dense& d, int threads) {
                 for (int r = 0; r < p.count(block); r++) {
                     const float *from = sums + r * pitch, *residual = d.residual ? d.residual.at(first + r) : nullptr;
                     float* to = d.out.at(first + r);
-                    uint32_t row_key = mask.row_key(uint32_t(first + r));
+                    uint32_t row_key = mask.active ? d.dropout.keys[first + r] : 0;
                     for (int64_t c = 0; c < out; c += L) {
                         vf y = load(from + c) + load(shift + c);
                         if (relu) y = vmax(vf{}, y);
@@ -155,7 +155,7 @@ void dense_backward(const Dense& d, Floats grad, const DenseGradients& grads, in
                 for (int r = 0; r < n; r++) {
                     const float *from = grad.at(first + r), *result = d.relu ? d.out.at(first + r) : nullptr;
                     float* to = g + r * out_pitch;
-                    uint32_t row_key = mask.row_key(uint32_t(first + r));
+                    uint32_t row_key = mask.active ? d.dropout.keys[first + r] : 0;
                     for (int64_t c = 0; c < out; c += L) {
                         vf y = load_first(from + c, out - c) * mask.gain;
                         // After a ReLU there is no residual, so a positive result was also kept by dropout.

@@ -142,9 +142,9 @@ public:
         }
     }
 
-    void add_gradient(Tile tile, const float* grad) {
+    void add_gradient(Tile tile, const float* grad, const CurveGradients& wanted) {
         for (int term = 0; term < TERMS; term++)
-            if (has(term)) gradients[term].add(curves[term], positions + term * tile_size, grad, tile.size());
+            if (wanted.curves[term]) gradients[term].add(curves[term], positions + term * tile_size, grad, tile.size());
     }
 
     void flush_gradient(CurveTotals& totals, int64_t task) {

@@ -179,7 +179,7 @@ public:
 
     void add_gradient(Tile place, const float* grad) {
         int64_t offset = place.first_row * pitch, skipped = width - place.width;
-        pairs.add_gradient(place, grad);
+        pairs.add_gradient(place, grad, grads.relation);
         if (!has_content) return;
         product(size, place.width, place.rows, {k + offset, 1, pitch}, grad, place.width, dq_columns + skipped, width,
                 true, &upcoming);

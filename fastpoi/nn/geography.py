@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fastpoi.nn.bias import RelationBias
 from fastpoi.nn.encoder import IntervalEncoderLayer
 from fastpoi.ops.dense import dense
-from fastpoi.ops.operator import operator
+from fastpoi.ops.operator import Operator
 from fastpoi.ops.rows import row_sums
 from fastpoi.ops.trajectory import Trajectory, require_degrees
 
@@ -37,7 +37,7 @@ def _checked_tiles_kernel(coords: Tensor, level: int) -> Tensor:
     return quadkeys(coords, level).contiguous()
 
 
-_checked_tiles = operator(
+_checked_tiles = Operator(
     "tiles", _checked_tiles_kernel, lambda coords, level: coords.new_empty(coords.shape[:-1], dtype=torch.int64)
 )
 

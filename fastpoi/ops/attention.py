@@ -1,20 +1,31 @@
 """Attention whose scores carry learned curves of time gap, distance and time of day."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastpoi.ops.backend import autocast_dtype, choose_backend, launchers
+from fastpoi.ops.backend import autocast_dtype, choose_backend
 from fastpoi.ops.curves import Curve
-from fastpoi.ops.dropout import draw_seed
-from fastpoi.ops.operator import operator
-from fastpoi.ops.relation import SCHEMA, TENSORS, Relation, empty_curve_gradients, make_relation, relation_gradients
+from fastpoi.ops.dropout import draw_keys
+from fastpoi.ops.operator import FusedOp, Operator, empty_like
+from fastpoi.ops.relation import CURVES, Relation, make_relation
 from fastpoi.ops.relation_reference import attention_reference
 from fastpoi.ops.trajectory import Trajectory, require
 
 MAX_HEAD_SIZE = 256
-_SETTINGS = "Tensor? seed, bool causal, float scale, float dropout_p, str backend"
+
+
+class Attention(NamedTuple):
+    q: Tensor  # [B, H, n_q, d]; packed, [1, H, total, d]
+    k: Tensor
+    v: Tensor
+    relation: Relation
+    dropout_keys: Tensor | None
+    causal: bool
+    scale: float
+    dropout_p: float
+    backend: str
 
 
 def relation_attention(
@@ -28,7 +39,7 @@ def relation_attention(
     query_trajectory: Trajectory | None = None,
     causal: bool = True,
     dropout_p: float = 0.0,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """softmax(scale * q k' + time(gap) + distance(km) + daily(gap mod 24 h)) v, with nothing of size n x n stored.
@@ -40,7 +51,7 @@ def relation_attention(
         daily: [H, 24] or [1, 24] values at whole hours of (query time - key time) mod 24 h.
         causal: query i sees key j when j <= i + n - n_q, counting slots.
         dropout_p: applied whenever it is positive, as in `scaled_dot_product_attention`.
-        scale: 1 / sqrt(d) by default.
+        scale: 1 / sqrt(d) by default. A tensor of one element can be learned.
         backend: "auto", "triton", "cpp" or "reference".
 
     Returns:
@@ -61,15 +72,15 @@ def relation_attention(
             relation = relation._replace(query_spans=_no_more_queries(relation.query_spans, relation.key_spans))
         elif q.shape[2] > k.shape[2]:
             raise ValueError(f"there are {q.shape[2]} queries for {k.shape[2]} keys; pass causal=False")
+    if isinstance(scale, Tensor):
+        q, scale = q * scale.reshape(()), 1.0
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    seed = draw_seed(dropout_p, q.device)
+    streams = relation.key_spans.shape[0] * q.shape[1]
+    dropout_keys = draw_keys(dropout_p, relation.query_length + relation.key_length + streams, q.device)
 
     if relation.packed:
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    if backend == "reference":
-        out = attention_reference(q, k, v, relation, causal, scale, dropout_p, seed)
-    else:
-        out, _ = _forward(q, k, v, *relation, seed, causal, scale, float(dropout_p), backend)
+    out = _attention(Attention(q, k, v, relation, dropout_keys, causal, scale, float(dropout_p), backend))
     return out.squeeze(0).transpose(0, 1) if relation.packed else out
 
 
@@ -93,61 +104,12 @@ def _no_more_queries_kernel(query_spans: Tensor, key_spans: Tensor) -> Tensor:
     return query_spans.clone()
 
 
-def _like(x: Tensor) -> Tensor:
-    """An empty [B, H, n, d] laid out as [B, n, H, d], so that joining the heads copies nothing."""
-    batch, heads, n, size = x.shape
-    return x.new_empty(batch, n, heads, size).transpose(1, 2)
-
-
-def _forward_buffers(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return _like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
-
-
-def _backward_buffers(
-    grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any
-) -> list[Tensor]:
-    return [_like(q), _like(k), _like(v), *empty_curve_gradients(Relation(*rest[:-5]))]
-
-
-def _forward_kernel(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    *relation, seed, causal, scale, dropout_p, backend = rest
-    out, lse = _forward_buffers(q)
-    launchers(backend).attention_forward(q, k, v, Relation(*relation), seed, causal, scale, dropout_p, out, lse)
-    return out, lse
-
-
-def _backward_kernel(
-    grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any
-) -> list[Tensor]:
-    *relation, seed, causal, scale, dropout_p, backend = rest
-    grads = _backward_buffers(grad, out, lse, q, k, v, *rest)
-    launchers(backend).attention_backward(
-        q, k, v, Relation(*relation), seed, causal, scale, dropout_p, out, lse, grad, grads
-    )
-    return grads
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(inputs[-5], *output, *inputs[: 3 + TENSORS])
-    ctx.scalars, ctx.settings = inputs[3 + TENSORS : -5], inputs[-4:]
-    ctx.mark_non_differentiable(output[1])
-
-
-def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    seed, out, lse, q, k, v, *tensors = ctx.saved_tensors
-    relation = Relation(*tensors, *ctx.scalars)
-    grads = _backward(grad, out, lse, q, k, v, *relation, seed, *ctx.settings)
-    return *grads[:3], *relation_gradients(relation, grads[3:]), *(None,) * 5
-
-
-_INPUTS = f"Tensor q, Tensor k, Tensor v, {SCHEMA}, {_SETTINGS}"
-_no_more_queries = operator("no_more_queries", _no_more_queries_kernel, lambda spans, _: torch.empty_like(spans))
-_forward = operator(
-    "attention", _forward_kernel, _forward_buffers, f"({_INPUTS}) -> (Tensor, Tensor)", (_remember, _differentiate)
-)
-_backward = operator(
-    "attention_backward",
-    _backward_kernel,
-    _backward_buffers,
-    f"(Tensor grad, Tensor out, Tensor lse, {_INPUTS}) -> Tensor[]",
+_no_more_queries = Operator("no_more_queries", _no_more_queries_kernel, lambda spans, _: torch.empty_like(spans))
+_attention = FusedOp(
+    "attention",
+    Attention,
+    attention_reference,
+    lambda call: [empty_like(call.q), call.q.new_empty(call.q.shape[:3], dtype=torch.float32)],
+    ("q", "k", "v", *CURVES),
+    reads_outputs=lambda call: True,
 )

@@ -1,28 +1,112 @@
-"""The choice of back end."""
+"""The one rule by which every op chooses its back end."""
 
-from importlib import import_module
-from types import ModuleType
+import os
+import shutil
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+BACKENDS = ("auto", "triton", "cpp", "reference")
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
-    """Resolve "auto", and refuse a named back end that cannot serve. Nothing falls back silently."""
-    names = ("auto", "triton", "cpp", "reference")
-    if backend not in names:
-        raise ValueError(f"backend is {backend!r}; pass one of {', '.join(names)}")
+class _Preference(threading.local):
+    def __init__(self) -> None:
+        self.backend = "auto"
+
+
+_preference = _Preference()
+
+
+@contextmanager
+def use_backend(backend: str) -> Iterator[None]:
+    """Within it, this thread's ops take `backend` in place of "auto", if they have it."""
+    check_name(backend)
+    before, _preference.backend = _preference.backend, backend
+    try:
+        yield
+    finally:
+        _preference.backend = before
+
+
+def check_name(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"backend is {backend!r}; pass one of {', '.join(BACKENDS)}")
+
+
+def choose_backend(
+    backend: str, device: torch.device, dtype: torch.dtype, kernels: tuple[str, ...] = ("cpp", "triton")
+) -> str:
+    """Resolve "auto" to one of the op's `kernels` or to its reference, and refuse a named one that cannot serve."""
+    check_name(backend)
+    if backend == "auto" and _preference.backend in (*kernels, "reference"):
+        backend = _preference.backend
+    # A kernel would drop the tangents of forward-mode derivatives.
+    transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
     if backend == "auto":
-        if dtype in KERNEL_DTYPES and device.type == "cpu":
-            return "cpp"
-        return "triton" if dtype in KERNEL_DTYPES and device.type == "cuda" else "reference"
-    if backend != "reference" and dtype not in KERNEL_DTYPES:
+        native = {"cpu": "cpp", "cuda": "triton"}.get(device.type)
+        usable = native in kernels and dtype in KERNEL_DTYPES and not transformed
+        return native if usable and (native == "cpp" or triton_serves(device.index)) else "reference"  # type: ignore[return-value]
+    if backend == "reference":
+        return backend
+    if dtype not in KERNEL_DTYPES:
         raise TypeError(f"backend {backend!r} cannot take {dtype}; pass float32, or backend='reference'")
+    if transformed:
+        raise RuntimeError(f"backend {backend!r} cannot run under torch.func or forward-mode derivatives; pass 'auto'")
     if backend == "cpp" and device.type != "cpu":
         raise ValueError(f"backend 'cpp' cannot take tensors on {device}; move them to the CPU, or pass 'auto'")
+    if backend == "triton" and device.type == "cuda" and (obstacle := _known_obstacle(device.index)):
+        raise RuntimeError(f"backend 'triton' cannot run on {device}: {obstacle}; pass 'auto'")
     return backend
+
+
+@cache
+def triton_obstacle(gpu: int | None) -> str | None:
+    """Why the Triton kernels cannot run on the GPU of that number, or None if they can."""
+    if torch.version.hip:
+        return "the kernels are for NVIDIA's GPUs"
+    major, minor = torch.cuda.get_device_capability(gpu)
+    if major < 8:
+        return f"Triton needs compute capability 8.0, and this GPU has {major}.{minor}"
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "Triton needs a C compiler, and none was found"
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()  # builds its C module, with Python's headers and libcuda
+    except Exception as error:
+        return f"Triton does not start ({first_line(error)})"
+    return None
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+
+
+@cache
+def _announced(obstacle: str) -> None:
+    warnings.warn(f"the ops run as plain PyTorch on this GPU, not as Triton kernels: {obstacle}", stacklevel=1)
+
+
+def _known_obstacle(gpu: int | None) -> str | None:
+    return triton_obstacle(gpu)
+
+
+def triton_serves(gpu: int | None) -> bool:
+    """Whether "auto" takes Triton on that GPU. If not, one warning in a process says why."""
+    if obstacle := triton_obstacle(gpu):
+        _announced(obstacle)
+    return not obstacle
+
+
+# What torch.compiler.assume_constant_result does, without its import of the compiler.
+_known_obstacle._dynamo_marked_constant = triton_serves._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
@@ -31,13 +115,3 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
     if tensor.dtype in KERNEL_DTYPES and kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return tensor.dtype
-
-
-def launchers(backend: str) -> ModuleType:
-    """The module whose functions fill an op's buffers. Triton loads at its first use."""
-    return import_module("fastpoi.kernels.launch" if backend == "triton" else "fastpoi.ops.cpu")
-
-
-def is_cpu_float32(*tensors: Tensor | None) -> bool:
-    """Whether an op that has only a C++ kernel can use it. Elsewhere such an op is plain PyTorch."""
-    return all(x is None or (x.is_cpu and x.dtype == torch.float32) for x in tensors)

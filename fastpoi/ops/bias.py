@@ -1,18 +1,24 @@
 """The dense time and distance bias, for attention layers other than ours."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastpoi.ops.backend import choose_backend, launchers
+from fastpoi.ops.backend import choose_backend
 from fastpoi.ops.curves import Curve
-from fastpoi.ops.operator import operator
-from fastpoi.ops.relation import SCHEMA, TENSORS, Relation, empty_curve_gradients, make_relation, relation_gradients
+from fastpoi.ops.operator import FusedOp
+from fastpoi.ops.relation import CURVES, Relation, make_relation
 from fastpoi.ops.relation_reference import bias_reference
 from fastpoi.ops.trajectory import Trajectory
 
 MAX_ELEMENTS = 2**34
+
+
+class Bias(NamedTuple):
+    relation: Relation
+    dtype: torch.dtype
+    backend: str
 
 
 def relation_bias(
@@ -43,10 +49,7 @@ def relation_bias(
         raise ValueError(
             f"the bias would be {[batch, heads, rows, columns]}, past 2**34 values; use relation_attention"
         )
-    backend = choose_backend(backend, trajectory.device, dtype)
-    if backend == "reference":
-        return bias_reference(relation, wide).to(dtype)
-    return _forward(*relation, dtype, backend)
+    return dense_bias(Bias(relation, dtype, choose_backend(backend, trajectory.device, dtype)))
 
 
 def _shape(relation: Relation) -> tuple[int, int, int, int]:
@@ -54,44 +57,10 @@ def _shape(relation: Relation) -> tuple[int, int, int, int]:
     return relation.key_spans.shape[0], heads[0], relation.query_length, relation.key_length
 
 
-def _forward_buffer(*arguments: Any) -> Tensor:
-    relation = Relation(*arguments[:-2])
-    return relation.key_planes.new_empty(_shape(relation), dtype=arguments[-2])
-
-
-def _forward_kernel(*arguments: Any) -> Tensor:
-    out = _forward_buffer(*arguments)
-    launchers(arguments[-1]).bias_forward(Relation(*arguments[:-2]), out)
-    return out
-
-
-def _backward_kernel(grad: Tensor, *rest: Any) -> list[Tensor]:
-    relation = Relation(*rest[:-1])
-    grads = empty_curve_gradients(relation)
-    launchers(rest[-1]).bias_backward(relation, grad, grads)
-    return grads
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:TENSORS])
-    ctx.scalars, ctx.backend = inputs[TENSORS:-2], inputs[-1]
-
-
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    relation = Relation(*ctx.saved_tensors, *ctx.scalars)
-    return *relation_gradients(relation, _backward(grad, *relation, ctx.backend)), None, None
-
-
-_forward = operator(
+dense_bias = FusedOp(
     "bias",
-    _forward_kernel,
-    _forward_buffer,
-    f"({SCHEMA}, ScalarType dtype, str backend) -> Tensor",
-    (_remember, _differentiate),
-)
-_backward = operator(
-    "bias_backward",
-    _backward_kernel,
-    lambda grad, *rest: empty_curve_gradients(Relation(*rest[:-1])),
-    f"(Tensor grad, {SCHEMA}, str backend) -> Tensor[]",
+    Bias,
+    lambda call: bias_reference(call.relation, torch.promote_types(call.dtype, torch.float32)).to(call.dtype),
+    lambda call: [call.relation.key_planes.new_empty(_shape(call.relation), dtype=call.dtype)],
+    CURVES,
 )

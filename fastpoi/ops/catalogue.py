@@ -1,16 +1,13 @@
 """Scores of every POI, reduced tile by tile, so that memory does not grow with rows times POIs."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastpoi import _C
 from fastpoi.ops.backend import choose_backend
-from fastpoi.ops.cpu import view
 from fastpoi.ops.curves import Curve, arc_km, check_curve, interpolate
-from fastpoi.ops.operator import operator
+from fastpoi.ops.operator import Operator, launcher
 from fastpoi.ops.trajectory import require
 
 MAX_POIS = 2**31 - 1
@@ -24,6 +21,22 @@ class Scan(NamedTuple):
     ids: Tensor  # [R, k]; -1 there. The lower id wins a tie
     logsumexp: Tensor  # [R]
     counts: Tensor  # [R]: POIs that do not score below the row's bar, or below its target
+
+
+class Catalogue(NamedTuple):
+    query: Tensor
+    table: Tensor
+    bias: Tensor | None
+    anchors: Tensor | None
+    points: Tensor | None
+    curve: Tensor | None
+    bars: Tensor | None
+    exclude: Tensor | None
+    targets: Tensor | None
+    unit: float
+    k: int
+    logsumexp: bool
+    backend: str
 
 
 def scan_catalogue(
@@ -73,79 +86,71 @@ def scan_catalogue(
     wide = torch.promote_types(torch.promote_types(query.dtype, table.dtype), torch.float32)
     values, unit = (None, 1.0) if curve is None else (curve.values[:1], float(curve.unit))
     floats = [None if x is None else x.detach().to(wide) for x in (query, table, bias, anchors, points, values, bars)]
-    return Scan(*_scan(*floats, exclude, targets, unit, k, logsumexp))
+    backend = choose_backend("auto", table.device, wide)
+    return Scan(*_scan(Catalogue._make([*floats, exclude, targets, unit, k, logsumexp, backend])))
 
 
-def _buffers(query: Tensor, *rest: Any) -> list[Tensor]:
-    bars, _, targets, _, k, logsumexp = rest[-6:]
-    rows, counting = query.shape[0], targets is not None or bars is not None
+def _buffers(call: Catalogue) -> list[Tensor]:
+    query, rows, counting = call.query, call.query.shape[0], call.targets is not None or call.bars is not None
     return [
-        query.new_empty(rows, k),
-        query.new_empty(rows, k, dtype=torch.int64),
-        query.new_empty(rows if logsumexp else 0),
+        query.new_empty(rows, call.k),
+        query.new_empty(rows, call.k, dtype=torch.int64),
+        query.new_empty(rows if call.logsumexp else 0),
         query.new_empty(rows if counting else 0, dtype=torch.int64),
     ]
 
 
-def _scan_kernel(*arguments: Any) -> list[Tensor]:
-    *operands, bars, exclude, targets, unit, _, _ = arguments
-    query, table = operands[:2]
-    for name, ids, least in (("exclude", exclude, -1), ("targets", targets, 0)):
+def _scan_kernel(call: Catalogue) -> list[Tensor]:
+    pois = len(call.table)
+    for name, ids, least in (("exclude", call.exclude, -1), ("targets", call.targets, 0)):
         if ids is not None:
-            require((ids >= least) & (ids < len(table)), f"{name} has an id outside {least} to {len(table) - 1}")
-    results = _buffers(*arguments)
-    if choose_backend("auto", query.device, query.dtype) == "cpp":
-        inputs = (*(view(x) for x in operands), unit, view(exclude), view(targets), view(bars))
-        _C.scan_catalogue(*inputs, *(x.numpy() if x.numel() else None for x in results), torch.get_num_threads())
-    else:
-        with torch.autocast(query.device.type, enabled=False):
-            _reference(_tiles(unit, *operands), Scan(*results), bars, exclude, targets)
-    return results
+            require((ids >= least) & (ids < pois), f"{name} has an id outside {least} to {pois - 1}")
+    found = Scan(*_buffers(call))
+    (_reference if call.backend == "reference" else launcher(call.backend, "catalogue", "scan_catalogue"))(call, found)
+    return list(found)
 
 
-def _tiles(
-    unit: float,
-    query: Tensor,
-    table: Tensor,
-    bias: Any = None,
-    anchors: Any = None,
-    points: Any = None,
-    curve: Any = None,
-) -> Iterator[tuple[slice, Tensor]]:
+def _scores(call: Catalogue, rows: slice) -> Tensor:
+    with torch.autocast(call.query.device.type, enabled=False):
+        scores = call.query[rows] @ call.table.T
+    if call.bias is not None:
+        scores += call.bias
+    if call.curve is not None and call.anchors is not None and call.points is not None:
+        scores += interpolate(Curve(call.curve, call.unit), arc_km(call.anchors[:, rows, None], call.points[:, None]))[
+            0
+        ]
+    return scores
+
+
+def _best(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The top k with the lower id first among equals, which `topk` does not promise. Only those k are sorted."""
+    scores = scores.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+    least = scores.topk(k).values[:, -1:]
+    order = torch.arange(scores.shape[1], dtype=torch.int32, device=scores.device)
+    ids = order.where(scores == least, MAX_POIS).masked_fill_(scores > least, -1).topk(k, largest=False).indices
+    ids = ids.sort().values
+    best, places = scores.gather(1, ids).sort(descending=True, stable=True)
+    return best, ids.gather(1, places).where(best > -torch.inf, -1)
+
+
+def _reference(call: Catalogue, found: Scan) -> None:
     """A few rows at a time, with their scores for every POI."""
-    step = max(1, _TILE_SCORES // len(table))
-    for start in range(0, len(query), step):
-        rows = slice(start, start + step)
-        scores = query[rows] @ table.T if bias is None else torch.addmm(bias, query[rows], table.T)
-        if curve is not None:
-            scores += interpolate(Curve(curve, unit), arc_km(anchors[:, rows, None], points[:, None]))[0]
-        yield rows, scores
-
-
-def _reference(
-    tiles: Iterator[tuple[slice, Tensor]], out: Scan, bars: Any, exclude: Tensor | None, targets: Tensor | None
-) -> None:
-    k = out.ids.shape[1]
-    for rows, scores in tiles:
-        bar = (
-            scores.gather(1, targets[rows, None]) if targets is not None else None if bars is None else bars[rows, None]
-        )
-        if exclude is not None:
-            hidden = torch.zeros_like(exclude[rows], dtype=scores.dtype).masked_fill_(exclude[rows] >= 0, -torch.inf)
-            scores.scatter_add_(1, exclude[rows].clamp(min=0), hidden)
-        if k:
-            best, ids = scores.nan_to_num(-torch.inf, torch.inf, -torch.inf).sort(descending=True, stable=True)
-            out.scores[rows], out.ids[rows] = best[:, :k], ids[:, :k].where(best[:, :k] > -torch.inf, -1)
-        if out.logsumexp.numel():
-            out.logsumexp[rows] = scores.logsumexp(1)
+    step = max(1, _TILE_SCORES // len(call.table))
+    for rows in (slice(start, start + step) for start in range(0, len(call.query), step)):
+        scores = _scores(call, rows)
+        bar = None if call.bars is None else call.bars[rows, None]
+        if call.targets is not None:
+            bar = scores.gather(1, call.targets[rows, None])
+        if call.exclude is not None:
+            ids = call.exclude[rows]
+            hidden = torch.zeros_like(scores, dtype=torch.int32).scatter_add_(1, ids.clamp(min=0), (ids >= 0).int())
+            scores.masked_fill_(hidden > 0, -torch.inf)
+        if call.k:
+            found.scores[rows], found.ids[rows] = _best(scores, call.k)
+        if call.logsumexp:
+            found.logsumexp[rows] = scores.logsumexp(1)
         if bar is not None:
-            out.counts[rows] = (~(scores < bar)).sum(1)
+            found.counts[rows] = (~(scores < bar)).sum(1)
 
 
-_scan = operator(
-    "scan_catalogue",
-    _scan_kernel,
-    _buffers,
-    "(Tensor query, Tensor table, Tensor? bias, Tensor? anchors, Tensor? points, Tensor? curve, Tensor? bars, "
-    "Tensor? exclude, Tensor? targets, float unit, SymInt k, bool logsumexp) -> Tensor[]",
-)
+_scan = Operator("scan_catalogue", _scan_kernel, _buffers)

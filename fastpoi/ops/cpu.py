@@ -1,6 +1,6 @@
-"""Launchers of the C++ attention and bias kernels, and the way tensors reach the extension."""
+"""Launchers of the C++ kernels, and the way tensors reach the extension. A `call` is an op's arguments, by name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fastpoi import _C
-from fastpoi.ops.relation import Relation
+from fastpoi.ops.operator import Gradients
+from fastpoi.ops.relation import CURVES, Relation
 
 
 def view(tensor: Tensor | None) -> np.ndarray | None:
@@ -22,7 +23,7 @@ def view(tensor: Tensor | None) -> np.ndarray | None:
 
 
 @contextmanager
-def filling(*tensors: Tensor) -> Iterator[list[np.ndarray]]:
+def _filling(*tensors: Tensor) -> Iterator[list[np.ndarray]]:
     """Float32 arrays to write results to. Those of half-precision tensors are narrowed at the end."""
     wide = [x if x.dtype == torch.float32 else torch.empty_like(x, dtype=torch.float32) for x in tensors]
     yield [x.numpy() for x in wide]
@@ -31,67 +32,124 @@ def filling(*tensors: Tensor) -> Iterator[list[np.ndarray]]:
             tensor.copy_(result)
 
 
-def seed_value(seed: Tensor | None) -> int:
-    return 0 if seed is None else int(seed)
-
-
-def relation_fields(relation: Relation, steps: Tensor | None = None) -> tuple[Any, ...]:
+def _relation(relation: Relation) -> tuple[Any, ...]:
     return (
         view(relation.query_planes.flatten(1)),
         view(relation.query_spans),
         view(relation.key_planes.flatten(1)),
         view(relation.key_spans),
-        [view(values) for values in (*relation.curves, steps)],
-        *relation[7:],
+        [view(values) for values in relation.curves],
+        relation.time_unit,
+        relation.distance_unit,
+        relation.query_length,
+        relation.key_length,
+        relation.packed,
     )
 
 
-def curve_buffers(grads: Sequence[Tensor]) -> list[np.ndarray | None]:
-    """The buffers for the time, distance, daily and steps curves, with None for those that are absent."""
-    return [grad.numpy() if grad.dim() == 2 else None for grad in grads] + [None] * (4 - len(grads))
+def _curve_buffers(grads: Gradients) -> list[np.ndarray | None]:
+    return [view(grads.get(name)) for name in CURVES]
 
 
-def attention_forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    relation: Relation,
-    seed: Tensor | None,
-    causal: bool,
-    scale: float,
-    dropout_p: float,
-    out: Tensor,
-    lse: Tensor,
-) -> None:
-    inputs = view(q), view(k), view(v), relation_fields(relation), seed_value(seed), causal, scale, dropout_p
-    with filling(out, lse) as results:
-        _C.attention_forward((*inputs, *results), torch.get_num_threads())
+def _attention(call: Any) -> tuple[Any, ...]:
+    rows = view(call.q), view(call.k), view(call.v)
+    return *rows, _relation(call.relation), view(call.dropout_keys), call.causal, call.scale, call.dropout_p
 
 
-def attention_backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    relation: Relation,
-    seed: Tensor | None,
-    causal: bool,
-    scale: float,
-    dropout_p: float,
-    out: Tensor,
-    lse: Tensor,
-    grad: Tensor,
-    grads: list[Tensor],
-) -> None:
-    inputs = view(q), view(k), view(v), relation_fields(relation), seed_value(seed), causal, scale, dropout_p
-    saved = (*inputs, view(out), view(lse))
-    with filling(*grads[:3]) as (dq, dk, dv):
-        _C.attention_backward(saved, view(grad), dq, dk, dv, curve_buffers(grads[3:]), torch.get_num_threads())
+def attention_forward(call: Any, out: Tensor, lse: Tensor) -> None:
+    with _filling(out, lse) as results:
+        _C.attention_forward((*_attention(call), *results), torch.get_num_threads())
 
 
-def bias_forward(relation: Relation, out: Tensor) -> None:
-    with filling(out) as (result,):
-        _C.bias_forward(relation_fields(relation), result, torch.get_num_threads())
+def attention_backward(call: Any, outputs: list[Tensor], grad: Tensor, grads: Gradients) -> None:
+    fields = (*_attention(call), *map(view, outputs))
+    with _filling(grads["q"], grads["k"], grads["v"]) as (dq, dk, dv):
+        _C.attention_backward(fields, view(grad), dq, dk, dv, _curve_buffers(grads), torch.get_num_threads())
 
 
-def bias_backward(relation: Relation, grad: Tensor, grads: list[Tensor]) -> None:
-    _C.bias_backward(relation_fields(relation), view(grad), curve_buffers(grads), torch.get_num_threads())
+def bias_forward(call: Any, out: Tensor) -> None:
+    with _filling(out) as (result,):
+        _C.bias_forward(_relation(call.relation), result, torch.get_num_threads())
+
+
+def bias_backward(call: Any, outputs: list[Tensor], grad: Tensor, grads: Gradients) -> None:
+    _C.bias_backward(_relation(call.relation), view(grad), _curve_buffers(grads), torch.get_num_threads())
+
+
+def _returns(call: Any, lse: Tensor) -> tuple[Any, ...]:
+    ids = map(view, (call.query_codes, call.key_codes, call.pois, call.targets))
+    return view(call.q), view(call.k), _relation(call.relation), 1.0, view(call.match_weights), *ids, view(lse)
+
+
+def returns_forward(call: Any, share: Tensor, lse: Tensor) -> None:
+    _C.returns_forward(_returns(call, lse), torch.get_num_threads())
+    torch.sub(lse[1], lse[0], out=share)
+
+
+def returns_backward(call: Any, outputs: list[Tensor], grad: Tensor, grads: Gradients) -> None:
+    fields, both = _returns(call, outputs[1]), view(torch.stack([-grad, grad]))
+    with _filling(grads["q"], grads["k"], grads["match_weights"]) as (dq, dk, dweights):
+        _C.returns_backward(fields, both, dq, dk, dweights, _curve_buffers(grads), torch.get_num_threads())
+
+
+def _rows(x: Tensor | None) -> np.ndarray | None:
+    return None if x is None else view(x.reshape(-1, x.shape[-1]))
+
+
+def _dense(call: Any, out: Tensor | None) -> tuple[Any, ...]:
+    weights = map(view, (call.weight, call.bias, call.gain, call.shift))
+    return (
+        _rows(call.x),
+        *weights,
+        _rows(call.residual),
+        _rows(out),
+        call.eps,
+        call.relu,
+        view(call.dropout_keys),
+        call.dropout_p,
+    )
+
+
+def dense_forward(call: Any, out: Tensor) -> None:
+    _C.dense_forward(_dense(call, out), torch.get_num_threads())
+
+
+def dense_backward(call: Any, outputs: list[Tensor], grad: Tensor, grads: Gradients) -> None:
+    results = [_rows(grads["x"]), *(view(grads[name]) for name in ("weight", "bias", "gain", "shift"))]
+    _C.dense_backward(_dense(call, outputs[0] if outputs else None), _rows(grad), results, torch.get_num_threads())
+
+
+def _flat(x: Tensor | None) -> np.ndarray | None:
+    return None if x is None else view(x.reshape(-1))
+
+
+def row_sums_forward(call: Any, out: Tensor, weights: Tensor | None = None) -> None:
+    with _filling(out) as (result,):
+        _C.gather_rows(view(call.table), _flat(call.ids), _flat(weights), result, torch.get_num_threads())
+
+
+def _scatter(call: Any, source: Tensor, weights: Tensor | None, table: Tensor) -> None:
+    with _filling(table) as (result,):
+        _C.scatter_rows(view(source), _flat(call.ids), _flat(weights), result, torch.get_num_threads())
+
+
+def row_sums_backward(call: Any, outputs: list[Tensor], grad: Tensor, grads: Gradients) -> None:
+    _scatter(call, grad, None, grads["table"])
+
+
+def row_scores_forward(call: Any, out: Tensor) -> None:
+    with _filling(out) as (result,):
+        _C.dot_rows(view(call.query), view(call.table), _flat(call.ids), result, torch.get_num_threads())
+
+
+def row_scores_backward(call: Any, outputs: list[Tensor], grad: Tensor, grads: Gradients) -> None:
+    if "query" in grads:
+        row_sums_forward(call, grads["query"], grad)
+    if "table" in grads:
+        _scatter(call, call.query, grad, grads["table"])
+
+
+def scan_catalogue(call: Any, found: Any) -> None:
+    operands = map(view, (call.query, call.table, call.bias, call.anchors, call.points, call.curve))
+    inputs = *operands, call.unit, view(call.exclude), view(call.targets), view(call.bars)
+    _C.scan_catalogue(*inputs, *(x.numpy() if x.numel() else None for x in found), torch.get_num_threads())

@@ -1,19 +1,31 @@
 """A linear layer with what surrounds it in an encoder, as one pass over the rows on the CPU."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastpoi import _C
-from fastpoi.ops.backend import autocast_dtype, is_cpu_float32
-from fastpoi.ops.cpu import seed_value, view
-from fastpoi.ops.dropout import draw_seed
-from fastpoi.ops.operator import operator
+from fastpoi.ops.backend import autocast_dtype, choose_backend
+from fastpoi.ops.dropout import check_probability, draw_keys, keep_mask
+from fastpoi.ops.operator import FusedOp
 
 # A larger weight leaves the level 2 cache, and torch's blocked product is the better tool.
 MAX_FUSED_WEIGHTS = 256 * 512
+
+
+class Dense(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    gain: Tensor | None  # the layer norm's, which is left out without it
+    shift: Tensor | None
+    residual: Tensor | None
+    dropout_keys: Tensor | None  # the reference draws its own mask without them
+    eps: float
+    relu: bool
+    dropout_p: float
+    backend: str
 
 
 def dense(
@@ -39,83 +51,40 @@ def dense(
     ):
         if given is not None and given.shape != expected:
             raise ValueError(f"{name} has shape {list(given.shape)}; expected {list(expected)}")
-    if (
-        is_cpu_float32(x, weight, bias, gain, shift, residual)
-        and autocast_dtype(x) == torch.float32
+    check_probability(dropout_p)
+    if norm is not None and gain is None:
+        x = norm(x)
+    fusable = (
+        autocast_dtype(x) == torch.float32
+        and all(y is None or y.dtype == torch.float32 for y in (weight, bias, gain, shift, residual))
         and 0 < weight.numel() <= MAX_FUSED_WEIGHTS
-        and (norm is None or gain is not None)
         and not (relu and residual is not None)  # the backward pass reads the ReLU's mask from the output
-    ):
-        seed = draw_seed(dropout_p, x.device)
-        return _forward(x, weight, bias, gain, shift, residual, seed, eps, relu, float(dropout_p))
-    y = functional.linear(x if norm is None else norm(x), weight, bias)
-    y = functional.dropout(y.relu() if relu else y, dropout_p)
-    return y if residual is None else residual + y
+    )
+    backend = choose_backend("auto", x.device, x.dtype, ("cpp",) if fusable else ())
+    keys = None if backend == "reference" else draw_keys(dropout_p, x.shape[:-1].numel() + shape[-1] + 1, x.device)
+    return _dense(Dense(x, weight, bias, gain, shift, residual, keys, eps, relu, float(dropout_p), backend))
 
 
-def _rows(x: Tensor | None) -> Any:
-    return None if x is None else view(x.reshape(-1, x.shape[-1]))
+def _reference(call: Dense) -> Tensor:
+    x = call.x
+    if call.gain is not None:
+        x = functional.layer_norm(x, x.shape[-1:], call.gain, call.shift, call.eps)
+    y = functional.linear(x, call.weight, call.bias)
+    y = y.relu() if call.relu else y
+    if (keys := call.dropout_keys) is None:
+        y = functional.dropout(y, call.dropout_p)
+    else:
+        keep = keep_mask(keys[-1], keys[: -1 - y.shape[-1]], keys[-1 - y.shape[-1] : -1], call.dropout_p)
+        y = y * keep.view(y.shape) / (1 - call.dropout_p)
+    return y if call.residual is None else call.residual + y
 
 
-def _forward_buffer(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty(*x.shape[:-1], weight.shape[0])
-
-
-def _backward_buffers(grad: Tensor, out: Tensor | None, *rest: Any) -> list[Tensor]:
-    return [grad.new_empty(0 if x is None else x.shape) for x in rest[:5]]
-
-
-def _forward_kernel(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    gain: Tensor | None,
-    shift: Tensor | None,
-    residual: Tensor | None,
-    seed: Tensor | None,
-    eps: float,
-    relu: bool,
-    dropout_p: float,
-) -> Tensor:
-    out = _forward_buffer(x, weight)
-    arrays = _rows(x), view(weight), view(bias), view(gain), view(shift), _rows(residual), _rows(out)
-    _C.dense_forward((*arrays, eps, relu, seed_value(seed), dropout_p), torch.get_num_threads())
-    return out
-
-
-def _backward_kernel(
-    grad: Tensor,
-    out: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    gain: Tensor | None,
-    shift: Tensor | None,
-    seed: Tensor | None,
-    eps: float,
-    dropout_p: float,
-) -> list[Tensor]:
-    """`out` is given after a ReLU."""
-    grads = _backward_buffers(grad, out, x, weight, bias, gain, shift)
-    arrays = _rows(x), view(weight), None, view(gain), view(shift), None, _rows(out)
-    results = [_rows(grads[0])] + [g.numpy() if g.numel() else None for g in grads[1:]]
-    fields = (*arrays, eps, out is not None, seed_value(seed), dropout_p)
-    _C.dense_backward(fields, _rows(grad), results, torch.get_num_threads())
-    return grads
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, residual, seed, ctx.eps, relu, ctx.dropout_p = inputs
-    ctx.save_for_backward(output if relu else None, *tensors, seed)
-    ctx.has_residual = residual is not None
-
-
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    grads = _backward(grad, *saved, ctx.eps, ctx.dropout_p)
-    given = [None if x is None else g for x, g in zip(saved[1:6], grads, strict=True)]
-    return *given, grad if ctx.has_residual else None, None, None, None, None
-
-
-_forward = operator("dense", _forward_kernel, _forward_buffer, gradient=(_remember, _differentiate))
-_backward = operator("dense_backward", _backward_kernel, _backward_buffers)
+_dense = FusedOp(
+    "dense",
+    Dense,
+    _reference,
+    lambda call: [call.x.new_empty(*call.x.shape[:-1], call.weight.shape[0])],
+    ("x", "weight", "bias", "gain", "shift"),
+    reads_outputs=lambda call: call.relu,
+    added="residual",
+)

@@ -1,62 +1,224 @@
-"""How an op is registered with torch and called."""
+"""How an op is registered with torch and called.
 
-from collections.abc import Callable
-from typing import Any
+An op names its arguments once, in its kernel's signature or in a NamedTuple there. Its schema, the tensors that it
+saves and the order of its gradients follow from those names.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from importlib import import_module
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    list[Tensor]: "Tensor[]",
+    list[bool]: "bool[]",
+    bool: "bool",
+    int: "SymInt",
+    float: "float",
+    str: "str",
+    torch.dtype: "ScalarType",
+}
 
 
-def operator(
-    name: str,
-    kernel: Callable[..., Any],
-    fake: Callable[..., Any],
-    schema: str | None = None,
-    gradient: tuple[Callable[..., None], Callable[..., Any]] | None = None,
-) -> Callable[..., Any]:
-    """Register `kernel` as torch.ops.fastpoi.<name>, and return the function that calls it.
-
-    `gradient` is the `setup_context` and `backward` of `register_autograd`. A plain eager call goes straight to the
-    same functions: the dispatcher costs more than a small kernel, and its first use imports the compiler.
-    """
-    registered = torch.library.custom_op(f"fastpoi::{name}", kernel, mutates_args=(), schema=schema)
-    registered.register_fake(fake)
-    dispatched, differentiable = getattr(torch.ops.fastpoi, name).default, None
-    if gradient is not None:
-        remember, differentiate = gradient
-        registered.register_autograd(differentiate, setup_context=remember)
-
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            remember(ctx, inputs, output := kernel(*inputs))
-            return output
-
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(once_differentiable(differentiate))}
-        differentiable = type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
-
-    def call(*inputs: Any) -> Any:
-        if torch.compiler.is_compiling() or _is_watched():
-            return dispatched(*inputs)
-        needs_gradient = False
-        for x in inputs:
-            if isinstance(x, Tensor):
-                if type(x) not in _PLAIN or x.is_meta:
-                    return dispatched(*inputs)
-                needs_gradient |= x.requires_grad
-        if needs_gradient and torch.is_grad_enabled():
-            return (differentiable or dispatched)(*inputs)
-        return kernel(*inputs)
-
-    return call
+@cache
+def _fields(group: Any) -> dict[str, Any]:
+    return get_type_hints(group)
 
 
-def _is_watched() -> bool:
-    """Whether a tracer, a transform or a profiler needs to see the op."""
+def _leaves(fields: dict[str, Any]) -> dict[str, Any]:
+    """The type of each argument by its name, with every NamedTuple replaced by its fields."""
+    found: dict[str, Any] = {}
+    for name, kind in fields.items():
+        found |= {name: kind} if kind in _SCHEMA_TYPES else _leaves(_fields(kind))
+    return found
+
+
+def _flatten(values: Iterable[Any]) -> list[Any]:
+    flat = []
+    for value in values:
+        if isinstance(value, tuple):
+            flat += _flatten(value)
+        else:
+            flat.append(value)
+    return flat
+
+
+def _grouper(fields: dict[str, Any], group: Callable[[list[Any]], Any]) -> Callable[[Iterator[Any]], Any]:
+    """The inverse of `_flatten`."""
+    readers = [next if kind in _SCHEMA_TYPES else _grouper(_fields(kind), kind._make) for kind in fields.values()]
+    return lambda flat: group([read(flat) for read in readers])
+
+
+def _needs_dispatcher(flat: list[Any]) -> bool:
+    """Whether a compiler, a tracer, a transform or a profiler has to see the op."""
     return bool(
-        torch._C._len_torch_dispatch_stack()
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
         or torch.autograd._profiler_enabled()
+        or any(type(x) not in _PLAIN or x.is_meta for x in flat if isinstance(x, Tensor))
     )
+
+
+class Operator:
+    """`kernel` as torch.ops.fastpoi.<name>. `fake` takes the same arguments, and gives empty results.
+
+    A plain eager call goes straight to `kernel`: the dispatcher costs more than a small kernel, and its first use
+    imports the compiler.
+    """
+
+    def __init__(
+        self, name: str, kernel: Callable[..., Any], fake: Callable[..., Any], fields: dict[str, Any] | None = None
+    ) -> None:
+        fields = dict(get_type_hints(kernel) if fields is None else fields)
+        result = _SCHEMA_TYPES[fields.pop("return")]
+        self.kernel, self.leaves, self.group = kernel, _leaves(fields), _grouper(fields, list)
+        arguments = ", ".join(f"{_SCHEMA_TYPES[kind]} {leaf}" for leaf, kind in self.leaves.items())
+        self.registered = torch.library.custom_op(
+            f"fastpoi::{name}",
+            lambda *flat: kernel(*self.group(iter(flat))),
+            mutates_args=(),
+            schema=f"({arguments}) -> {result}",
+        )
+        self.registered.register_fake(lambda *flat: fake(*self.group(iter(flat))))
+        self.dispatched = getattr(torch.ops.fastpoi, name).default
+
+    def __call__(self, *arguments: Any) -> Any:
+        flat = _flatten(arguments)
+        return self.dispatched(*flat) if _needs_dispatcher(flat) else self.kernel(*arguments)
+
+
+def empty_like(x: Tensor) -> Tensor:
+    """Contiguous, except that [B, H, n, d] is laid out as [B, n, H, d], so that joining the heads copies nothing."""
+    if x.dim() != 4:
+        return x.new_empty(x.shape)
+    batch, heads, n, size = x.shape
+    return x.new_empty(batch, n, heads, size).transpose(1, 2)
+
+
+@cache
+def launcher(backend: str, family: str, name: str) -> Callable[..., None]:
+    """The function that fills an op's buffers. Triton loads at its first use."""
+    return getattr(import_module(f"fastpoi.kernels.{family}" if backend == "triton" else "fastpoi.ops.cpu"), name)
+
+
+class Gradients(dict[str, Any]):
+    """Buffers by the name of their argument. It holds those that are wanted; any other is made when it is read."""
+
+    def __init__(self, arguments: dict[str, Any], wanted: Iterable[str]) -> None:
+        super().__init__((name, empty_like(arguments[name])) for name in wanted)
+        self.arguments = arguments
+
+    def __missing__(self, name: str) -> Tensor | None:
+        return None if self.arguments[name] is None else empty_like(self.arguments[name])
+
+
+class FusedOp:
+    """A differentiable op with a PyTorch reference, and a kernel for one or both devices.
+
+    Its launchers are `<name>_forward(call, *outputs)` and `<name>_backward(call, outputs, grad, grads)`.
+
+    Args:
+        arguments: the NamedTuple of a `call`. It has a field `backend`.
+        buffers: the empty outputs. The first is the result, and any other is for the backward pass.
+        gradients: the arguments whose gradients the backward launcher writes.
+        family: the module of its Triton launchers, by default `name`.
+        reads_outputs: whether the backward pass needs the outputs, which then must not change in place.
+        added: an argument that is added to the result, and so shares its gradient.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arguments: type,
+        reference: Callable[[Any], Tensor],
+        buffers: Callable[[Any], list[Tensor]],
+        gradients: tuple[str, ...],
+        *,
+        family: str | None = None,
+        reads_outputs: Callable[[Any], bool] = lambda call: False,
+        added: str | None = None,
+    ) -> None:
+        self.name, self.family, self.reference, self.buffers = name, family or name, reference, buffers
+        self.gradients, self.reads_outputs, self.added = gradients, reads_outputs, added
+        fields = {"call": arguments, "return": list[Tensor]}
+        self.forward = Operator(name, self._run_forward, buffers, fields)
+        self.backward = Operator(
+            f"{name}_backward",
+            self._run_backward,
+            lambda call, outputs, grad, wanted: list(self._gradient_buffers(call, wanted).values()),
+            fields | {"outputs": list[Tensor], "grad": Tensor, "wanted": list[bool]},
+        )
+        self.names = list(self.forward.leaves)
+        self.saved = [
+            leaf for leaf, kind in self.forward.leaves.items() if "Tensor" in _SCHEMA_TYPES[kind] and leaf != added
+        ]
+        self.forward.registered.register_autograd(
+            lambda ctx, grads: self._differentiate(ctx, grads[0]), setup_context=self._remember
+        )
+
+        def forward(ctx: Any, *flat: Any) -> Tensor:
+            self._remember(ctx, flat, outputs := self._run_forward(self._group(flat)))
+            return outputs[0]
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(self._differentiate)}
+        self.eager = type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+
+    def __call__(self, call: Any) -> Tensor:
+        if call.backend == "reference":
+            return self.reference(call)
+        flat = _flatten(call)
+        if _needs_dispatcher(flat):
+            return self.forward.dispatched(*flat)[0]
+        if torch.is_grad_enabled() and any(x.requires_grad for x in flat if isinstance(x, Tensor)):
+            return self.eager(*flat)
+        return self._run_forward(call)[0]
+
+    def _group(self, flat: Iterable[Any]) -> Any:
+        return self.forward.group(iter(flat))[0]
+
+    def _run_forward(self, call: Any) -> list[Tensor]:
+        outputs = self.buffers(call)
+        launcher(call.backend, self.family, f"{self.name}_forward")(call, *outputs)
+        return outputs
+
+    def _gradient_buffers(self, call: Any, wanted: list[bool]) -> Gradients:
+        names = (name for name, is_wanted in zip(self.gradients, wanted, strict=True) if is_wanted)
+        return Gradients(dict(zip(self.names, _flatten(call), strict=True)), names)
+
+    def _run_backward(self, call: Any, outputs: list[Tensor], grad: Tensor, wanted: list[bool]) -> list[Tensor]:
+        grads = self._gradient_buffers(call, wanted)
+        launcher(call.backend, self.family, f"{self.name}_backward")(call, outputs, grad, grads)
+        return list(grads.values())
+
+    def _remember(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        given = dict(zip(self.names, inputs, strict=True))
+        outputs = output if self.reads_outputs(self._group(inputs)) else []
+        ctx.save_for_backward(*(given[name] for name in self.saved), *outputs)
+        ctx.scalars = {name: None if isinstance(x, Tensor) else x for name, x in given.items()}
+
+    def _differentiate(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, needed = ctx.saved_tensors, dict(zip(self.names, ctx.needs_input_grad, strict=True))
+        given = ctx.scalars | dict(zip(self.saved, tensors, strict=False))
+        names = [name for name in self.gradients if needed[name]]
+        if not names:
+            grads = []
+        elif torch.is_grad_enabled():
+            # The gradient is to be differentiated again, which only the reference allows. Views keep apart the
+            # arguments that are one tensor.
+            given |= {name: given[name].view_as(given[name]) for name in names}
+            result = self.reference(self._group((given | {"backend": "reference"}).values()))
+            leaves = [given[name] for name in names]
+            grads = list(torch.autograd.grad(result, leaves, grad, create_graph=True, materialize_grads=True))
+        else:
+            outputs, wanted = list(tensors[len(self.saved) :]), [needed[name] for name in self.gradients]
+            grads = self.backward(self._group(given.values()), outputs, grad, wanted)
+        found = {self.added: grad} | dict(zip(names, grads, strict=True))
+        return tuple(found[name] if needed[name] and name in found else None for name in self.names)

@@ -1,16 +1,19 @@
-"""What attention and the dense bias share: the two trajectories and three curves, checked and flattened."""
+"""What attention, the dense bias and the return head share: two trajectories and their curves, checked."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fastpoi.ops.curves import HOURS, Curve, check_curve, check_values
-from fastpoi.ops.trajectory import Trajectory
+from fastpoi.ops.trajectory import Trajectory, full_spans
+
+CURVES = ("time", "distance", "daily", "steps")
 
 
 class Relation(NamedTuple):
-    """The arguments that every back end takes, in the order of the custom ops. See Trajectory for the layouts."""
+    """The pairs and their curves, as every back end takes them. See Trajectory for the layouts."""
 
     query_planes: Tensor
     query_spans: Tensor
@@ -19,6 +22,7 @@ class Relation(NamedTuple):
     time: Tensor | None  # contiguous [H, K], float32 for a kernel
     distance: Tensor | None
     daily: Tensor | None
+    steps: Tensor | None  # over the slots between query and key, with unit 1; only the return head has it
     time_unit: float
     distance_unit: float
     query_length: int  # bounds on the slots of one sequence
@@ -26,16 +30,20 @@ class Relation(NamedTuple):
     packed: bool
 
     @property
-    def curves(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        return self.time, self.distance, self.daily
+    def curves(self) -> tuple[Tensor | None, ...]:
+        return self.time, self.distance, self.daily, self.steps
 
-
-# Relation in a custom op's schema.
-SCHEMA = (
-    "Tensor query_planes, Tensor query_spans, Tensor key_planes, Tensor key_spans, Tensor? time, Tensor? distance, "
-    "Tensor? daily, float time_unit, float distance_unit, SymInt query_length, SymInt key_length, bool packed"
-)
-TENSORS = 7  # Relation's leading fields that are tensors
+    def take(self, queries: Tensor, keys: Tensor) -> "Relation":
+        """From packed check-ins, the padded batch of those numbered [G, n_q] and [G, n]. The total means padding."""
+        return self._replace(
+            query_planes=functional.pad(self.query_planes[:, 0], (0, 1))[:, queries],
+            query_spans=full_spans(queries),
+            key_planes=functional.pad(self.key_planes[:, 0], (0, 1))[:, keys],
+            key_spans=full_spans(keys),
+            query_length=queries.shape[1],
+            key_length=keys.shape[1],
+            packed=False,
+        )
 
 
 def make_relation(
@@ -87,21 +95,10 @@ def make_relation(
         named["time"],
         named["distance"],
         named["daily"],
+        None,
         1.0 if time is None else float(time.unit),
         1.0 if distance is None else float(distance.unit),
         queries.max_length,
         keys.max_length,
         keys.is_packed,
     )
-
-
-def empty_curve_gradients(relation: Relation) -> list[Tensor]:
-    """A buffer for each curve's gradient. A custom op cannot return None, so an absent curve's has no elements."""
-    planes = relation.key_planes
-    return [planes.new_empty(0) if values is None else torch.empty_like(values) for values in relation.curves]
-
-
-def relation_gradients(relation: Relation, curves: list[Tensor]) -> tuple[Tensor | None, ...]:
-    """The gradient of each field of `relation`, given those of its curves."""
-    given = [None if values is None else grad for values, grad in zip(relation.curves, curves, strict=True)]
-    return (None,) * 4 + tuple(given) + (None,) * 5

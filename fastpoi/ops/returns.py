@@ -1,21 +1,20 @@
 """The return head's op: how much of a query's attention falls on earlier check-ins at its target POI."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from fastpoi import _C
-from fastpoi.ops.backend import is_cpu_float32
-from fastpoi.ops.bias import relation_bias
-from fastpoi.ops.cpu import curve_buffers, relation_fields, view
+from fastpoi.ops.backend import choose_backend
+from fastpoi.ops.bias import Bias, dense_bias
 from fastpoi.ops.curves import Curve, Curves, check_curve, interpolate
-from fastpoi.ops.operator import operator
-from fastpoi.ops.relation import SCHEMA, TENSORS, Relation, empty_curve_gradients, make_relation, relation_gradients
+from fastpoi.ops.operator import FusedOp
+from fastpoi.ops.relation import CURVES, Relation, make_relation
+from fastpoi.ops.relation_reference import padded_groups
 from fastpoi.ops.trajectory import Trajectory
 
-MAX_MATCHES = 16
-_BLOCK = 64
+MAX_MATCHES, MAX_HEAD_SIZE = 16, 256
 
 
 class ReturnInputs(NamedTuple):
@@ -35,23 +34,26 @@ class ReturnInputs(NamedTuple):
     steps: Tensor  # [H, K] values of a curve with unit 1
 
 
-def pair_scores(inputs: ReturnInputs, queries: Tensor, keys: Tensor) -> Tensor:
-    """The reference: scores [G, H, n_q, n] between the check-ins numbered `queries` [G, n_q] and `keys` [G, n].
+class Returns(NamedTuple):
+    q: Tensor  # [1, H, T, d]
+    k: Tensor
+    match_weights: Tensor  # [1, H, T, F]
+    query_codes: Tensor
+    key_codes: Tensor
+    pois: Tensor
+    targets: Tensor
+    relation: Relation
+    backend: str
 
-    Keys that are later, or outside the query's sequence, get -inf. A key's number may be out of range.
-    """
-    starts = inputs.trajectory.spans[:, 0].contiguous()
-    first = starts[torch.searchsorted(starts, queries.contiguous(), right=True) - 1]
-    back = queries[:, :, None] - keys[:, None]
-    seen = (back >= 0) & (keys[:, None] >= first[..., None])
-    keys = keys.clamp(0, inputs.k.shape[0] - 1)
-    scores = relation_bias(inputs.trajectory.take(keys), *inputs.curves, inputs.query_trajectory.take(queries))
-    scores = scores + inputs.q[queries].transpose(1, 2) @ inputs.k[keys].permute(0, 2, 3, 1)
-    scores = scores + interpolate(Curve(inputs.steps, 1.0), back.abs().to(scores.dtype)).transpose(0, 1)
-    matches = inputs.query_codes.T[queries][..., None] == inputs.key_codes.T[keys].mT[:, None]
-    weights = inputs.match_weights[queries]
-    scores = scores + (weights @ matches.to(weights.dtype)).transpose(1, 2)
-    return scores.where(seen[:, None], -torch.inf)
+
+def _call(inputs: ReturnInputs, pois: Tensor, targets: Tensor) -> Returns:
+    _check(inputs, pois, targets)
+    q, k, weights = (x.transpose(0, 1)[None] for x in (inputs.q, inputs.k, inputs.match_weights))
+    wide = torch.promote_types(q.dtype, torch.float32)
+    relation = make_relation(inputs.trajectory, inputs.query_trajectory, *inputs.curves, q.shape[1], wide)
+    relation = relation._replace(steps=inputs.steps.to(wide).contiguous())
+    backend = choose_backend("auto", q.device, q.dtype)
+    return Returns(q, k.to(q.dtype), weights, inputs.query_codes, inputs.key_codes, pois, targets, relation, backend)
 
 
 def return_log_share(inputs: ReturnInputs, pois: Tensor, targets: Tensor) -> Tensor:
@@ -59,14 +61,48 @@ def return_log_share(inputs: ReturnInputs, pois: Tensor, targets: Tensor) -> Ten
 
     A negative target gives zero and costs nothing. Any other must occur among the query's keys.
     """
-    _check(inputs, pois, targets)
-    q, k, weights, query_codes, key_codes, keys, queries, curves, steps = inputs
-    relation = make_relation(keys, queries, *curves, q.shape[1], torch.float32)
-    if not is_cpu_float32(q, k, weights, steps):
-        return _reference(inputs, pois, targets)
-    q, k, weights = (x.transpose(0, 1)[None] for x in (q, k, weights))
-    lse = _forward(q, k, weights, steps.contiguous(), query_codes, key_codes, pois, targets, *relation)
-    return (lse[1] - lse[0]).T
+    return _returns(_call(inputs, pois, targets)).T
+
+
+def pair_scores(inputs: ReturnInputs, queries: Tensor, keys: Tensor) -> Tensor:
+    """Scores [G, H, n_q, n] between the check-ins numbered `queries` [G, n_q] and `keys` [G, n].
+
+    Keys that are later, or outside the query's sequence, get -inf. A key's number may be out of range.
+    """
+    unread = queries.new_empty(inputs.q.shape[0])
+    return _pair_scores(_call(inputs, unread, unread), queries, keys)
+
+
+def _pair_scores(call: Returns, queries: Tensor, keys: Tensor) -> Tensor:
+    relation, starts = call.relation, call.relation.key_spans[:, 0].contiguous()
+    assert relation.steps is not None
+    first = starts[torch.searchsorted(starts, queries.contiguous(), right=True) - 1]
+    back = queries[:, :, None] - keys[:, None]
+    seen = (back >= 0) & (keys[:, None] >= first[..., None])
+    keys, wide = keys.clamp(0, call.k.shape[2] - 1), relation.steps.dtype
+    q, k, weights = (x[0].transpose(0, 1) for x in (call.q, call.k, call.match_weights))
+    scores = (q[queries].transpose(1, 2) @ k[keys].permute(0, 2, 3, 1)).to(wide)
+    if any(values is not None for values in (relation.time, relation.distance, relation.daily)):
+        scores = scores + dense_bias(Bias(relation._replace(steps=None).take(queries, keys), wide, call.backend))
+    scores = scores + interpolate(Curve(relation.steps, 1.0), back.abs().to(wide)).transpose(0, 1)
+    matches = call.query_codes.T[queries][..., None] == call.key_codes.T[keys].mT[:, None]
+    scores = scores + (weights[queries] @ matches.to(weights.dtype)).transpose(1, 2)
+    return scores.where(seen[:, None], -torch.inf)
+
+
+def _reference(call: Returns) -> Tensor:
+    total = call.pois.shape[0]
+    # Made from q, so that it has a gradient even if there are no check-ins.
+    out = functional.pad(call.q[0, :, :, 0].T, (0, 0, 0, 1)).to(torch.promote_types(call.q.dtype, torch.float32))
+    for _, homes, _ in padded_groups(call.relation) if total else ():
+        # A padded query repeats its sequence's first check-in, and its result goes to the spare row.
+        numbers = homes.where(homes < total, homes[:, :1]).clamp(max=total - 1)
+        scores = _pair_scores(call, numbers, numbers[:, :1] + torch.arange(homes.shape[1], device=homes.device))
+        target = call.targets[numbers].where(homes < total, -1)[:, None, :, None]
+        own = (target == call.pois[numbers][:, None, None]) | (target < 0)
+        share = scores.where(own, -torch.inf).logsumexp(-1) - scores.logsumexp(-1)
+        out = out.index_put((homes,), share.transpose(1, 2))
+    return out[:-1].T
 
 
 def _check(inputs: ReturnInputs, pois: Tensor, targets: Tensor) -> None:
@@ -75,6 +111,8 @@ def _check(inputs: ReturnInputs, pois: Tensor, targets: Tensor) -> None:
     (total,), (_, heads, size), matches = inputs.trajectory.shape, inputs.q.shape, inputs.match_weights.shape[2]
     if not 1 <= matches <= MAX_MATCHES:
         raise ValueError(f"match_weights has {matches} flags; it must have 1 to {MAX_MATCHES}")
+    if not 1 <= size <= MAX_HEAD_SIZE:
+        raise ValueError(f"q has head size {size}; it must be from 1 to {MAX_HEAD_SIZE}")
     check_curve("steps", Curve(inputs.steps, 1.0), inputs.q.device)
     for name, given, expected in (
         ("q", inputs.q, (total, heads, size)),
@@ -93,65 +131,12 @@ def _check(inputs: ReturnInputs, pois: Tensor, targets: Tensor) -> None:
         raise TypeError("codes, pois and targets must be int64")
 
 
-def _reference(inputs: ReturnInputs, pois: Tensor, targets: Tensor) -> Tensor:
-    """Blocks of queries against the band of keys behind them, so that no shape depends on the sequences' lengths."""
-    total, reach = pois.shape[0], inputs.trajectory.max_length
-    starts = torch.arange(0, total, _BLOCK, device=pois.device)[:, None]
-    queries = (starts + torch.arange(_BLOCK, device=pois.device)).clamp(max=total - 1)
-    keys = starts + torch.arange(-reach, _BLOCK, device=pois.device)
-    scores = pair_scores(inputs, queries, keys)
-    target = targets[queries][:, None, :, None]
-    own = (target == pois[keys.clamp(0, total - 1)][:, None, None]) | (target < 0)
-    share = scores.where(own, -torch.inf).logsumexp(-1) - scores.logsumexp(-1)
-    return share.transpose(1, 2).flatten(0, 1)[:total]
+def _buffers(call: Returns) -> list[Tensor]:
+    """The share [H, T], and the log-sum-exps over all keys and over the target's."""
+    shape = call.q.shape[1:3]
+    return [call.q.new_empty(shape, dtype=torch.float32), call.q.new_empty(2, *shape, dtype=torch.float32)]
 
 
-_INPUTS = (
-    "Tensor q, Tensor k, Tensor weights, Tensor steps, Tensor query_codes, Tensor key_codes, Tensor pois, "
-    f"Tensor targets, {SCHEMA}"
-)
-
-
-def _fields(lse: Tensor, q: Tensor, k: Tensor, weights: Tensor, steps: Tensor, *rest: Any) -> tuple[Any, ...]:
-    relation = relation_fields(Relation(*rest[4:]), steps)
-    return view(q), view(k), relation, 1.0, view(weights), *(view(ids) for ids in rest[:4]), view(lse)
-
-
-def _forward_buffer(q: Tensor, *rest: Any) -> Tensor:
-    return q.new_empty(2, *q.shape[1:3])
-
-
-def _backward_buffers(grad: Tensor, lse: Tensor, *inputs: Any) -> list[Tensor]:
-    rows = [x.new_empty(x.transpose(1, 2).shape).transpose(1, 2) for x in inputs[:3]]
-    return [*rows, *empty_curve_gradients(Relation(*inputs[8:])), torch.empty_like(inputs[3])]
-
-
-def _forward_kernel(*inputs: Any) -> Tensor:
-    lse = _forward_buffer(*inputs)
-    _C.returns_forward(_fields(lse, *inputs), torch.get_num_threads())
-    return lse
-
-
-def _backward_kernel(grad: Tensor, lse: Tensor, *inputs: Any) -> list[Tensor]:
-    grads = _backward_buffers(grad, lse, *inputs)
-    dq, dk, dweights = (g.numpy() for g in grads[:3])
-    curves = curve_buffers(grads[3:])
-    _C.returns_backward(_fields(lse, *inputs), view(grad), dq, dk, dweights, curves, torch.get_num_threads())
-    return grads
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(output, *inputs[: 8 + TENSORS])
-    ctx.scalars = inputs[8 + TENSORS :]
-
-
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    saved = (*ctx.saved_tensors, *ctx.scalars)
-    grads = _backward(grad, *saved)
-    return *grads[:3], grads[6], *(None,) * 4, *relation_gradients(Relation(*saved[9:]), grads[3:6])
-
-
-_forward = operator("returns", _forward_kernel, _forward_buffer, f"({_INPUTS}) -> Tensor", (_remember, _differentiate))
-_backward = operator(
-    "returns_backward", _backward_kernel, _backward_buffers, f"(Tensor grad, Tensor lse, {_INPUTS}) -> Tensor[]"
+_returns = FusedOp(
+    "returns", Returns, _reference, _buffers, ("q", "k", "match_weights", *CURVES), reads_outputs=lambda call: True
 )

@@ -1,15 +1,32 @@
-"""Work on chosen rows of an embedding table, with no [N, k, d] tensor on the CPU."""
+"""Work on chosen rows of an embedding table, with no [N, k, d] tensor and no atomic additions."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fastpoi import _C
-from fastpoi.ops.backend import is_cpu_float32
+from fastpoi.ops.backend import choose_backend
 from fastpoi.ops.cpu import view
-from fastpoi.ops.operator import operator
+from fastpoi.ops.operator import FusedOp
+
+
+class RowSums(NamedTuple):
+    table: Tensor  # [P, d]
+    ids: Tensor  # [N, k]
+    backend: str
+
+
+class RowScores(NamedTuple):
+    query: Tensor  # [N, d]
+    table: Tensor
+    ids: Tensor
+    backend: str
+
+
+def _backend(table: Tensor, ids: Tensor, dtype: torch.dtype) -> str:
+    return choose_backend("auto", table.device, dtype) if ids.numel() and table.numel() else "reference"
 
 
 def _check(table: Tensor, ids: Tensor) -> None:
@@ -22,9 +39,8 @@ def _check(table: Tensor, ids: Tensor) -> None:
 def row_sums(table: Tensor, ids: Tensor) -> Tensor:
     """table[ids].sum(-2): [P, d] and [..., k] give [..., d]."""
     _check(table, ids)
-    if not is_cpu_float32(table) or not ids.numel():
-        return functional.embedding(ids, table).sum(-2)
-    return _gather(table, ids.reshape(-1, ids.shape[-1]), None).view(*ids.shape[:-1], table.shape[1])
+    flat = ids.reshape(ids.shape[:-1].numel(), ids.shape[-1])
+    return _sums(RowSums(table, flat, _backend(table, ids, table.dtype))).view(*ids.shape[:-1], table.shape[1])
 
 
 def row_scores(query: Tensor, table: Tensor, ids: Tensor) -> Tensor:
@@ -35,9 +51,9 @@ def row_scores(query: Tensor, table: Tensor, ids: Tensor) -> Tensor:
             f"query is {list(query.shape)} on {query.device}; "
             f"ids and table call for {[*ids.shape[:-1], table.shape[1]]} on {table.device}"
         )
-    if not is_cpu_float32(query, table) or not ids.numel():
-        return (functional.embedding(ids, table) * query[..., None, :]).sum(-1)
-    return _dot(query.reshape(-1, table.shape[1]), table, ids.reshape(-1, ids.shape[-1])).view(ids.shape)
+    rows, dtype = ids.shape[:-1].numel(), torch.promote_types(query.dtype, table.dtype)
+    flat = query.reshape(rows, table.shape[1]), table, ids.reshape(rows, ids.shape[-1])
+    return _scores(RowScores(*flat, _backend(table, ids, dtype))).view(ids.shape)
 
 
 @torch.no_grad()
@@ -55,7 +71,8 @@ def row_adam(
         raise ValueError(f"moments {list(moments.shape)} and grad {list(grad.shape)} do not fit the table and rows")
     beta1, beta2, eps = 0.9, 0.999, 1e-8
     step_size, variance_scale, shrink = rate / (1 - beta1**step), 1 / (1 - beta2**step), 1 - rate * weight_decay
-    if is_cpu_float32(table, moments, grad) and table.is_contiguous() and moments.is_contiguous():
+    in_place = all(x.dtype == torch.float32 and x.is_contiguous() for x in (table, moments))
+    if choose_backend("auto", table.device, grad.dtype, ("cpp",) if in_place else ()) == "cpp":
         settings = step_size, beta1, beta2, variance_scale, eps, shrink
         _C.row_adam(view(table), view(moments), view(grad), view(rows), settings, torch.get_num_threads())
         return
@@ -65,58 +82,19 @@ def row_adam(
     table[rows] = table[rows] * shrink - step_size * mean / ((square * variance_scale).sqrt() + eps)
 
 
-def _flat(tensor: Tensor | None) -> Any:
-    return None if tensor is None else view(tensor.reshape(-1))
-
-
-def _dot_kernel(query: Tensor, table: Tensor, ids: Tensor) -> Tensor:
-    out = query.new_empty(ids.shape)
-    _C.dot_rows(view(query), view(table), _flat(ids), out.numpy(), torch.get_num_threads())
-    return out
-
-
-def _gather_kernel(table: Tensor, ids: Tensor, weights: Tensor | None) -> Tensor:
-    out = table.new_empty(ids.shape[0], table.shape[1])
-    _C.gather_rows(view(table), _flat(ids), _flat(weights), out.numpy(), torch.get_num_threads())
-    return out
-
-
-def _scatter_kernel(source: Tensor, ids: Tensor, weights: Tensor | None, rows: int) -> Tensor:
-    table = source.new_empty(rows, source.shape[1])
-    _C.scatter_rows(view(source), _flat(ids), _flat(weights), table.numpy(), torch.get_num_threads())
-    return table
-
-
-def _remember(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def _differentiate_dot(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-    query, table, ids = ctx.saved_tensors
-    return (
-        _gather(table, ids, grad) if ctx.needs_input_grad[0] else None,
-        _scatter(query, ids, grad, table.shape[0]) if ctx.needs_input_grad[1] else None,
-        None,
-    )
-
-
-def _differentiate_gather(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
-    table, ids, weights = ctx.saved_tensors
-    return _scatter(grad, ids, weights, table.shape[0]), None, None if weights is None else _dot(grad, table, ids)
-
-
-_dot = operator(
-    "dot_rows",
-    _dot_kernel,
-    lambda query, table, ids: query.new_empty(ids.shape),
-    gradient=(_remember, _differentiate_dot),
+_sums = FusedOp(
+    "row_sums",
+    RowSums,
+    lambda call: functional.embedding(call.ids, call.table).sum(-2, dtype=call.table.dtype),
+    lambda call: [call.table.new_empty(call.ids.shape[0], call.table.shape[1])],
+    ("table",),
+    family="rows",
 )
-_gather = operator(
-    "gather_rows",
-    _gather_kernel,
-    lambda table, ids, weights: table.new_empty(ids.shape[0], table.shape[1]),
-    gradient=(_remember, _differentiate_gather),
-)
-_scatter = operator(
-    "scatter_rows", _scatter_kernel, lambda source, ids, weights, rows: source.new_empty(rows, source.shape[1])
+_scores = FusedOp(
+    "row_scores",
+    RowScores,
+    lambda call: (functional.embedding(call.ids, call.table) * call.query[:, None]).sum(-1),
+    lambda call: [call.table.new_empty(call.ids.shape, dtype=torch.promote_types(call.query.dtype, call.table.dtype))],
+    ("query", "table"),
+    family="rows",
 )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import GetAttrKey, register_pytree_node
 
-from fastpoi.ops.operator import operator
+from fastpoi.ops.operator import Operator
 
 EARTH_RADIUS_KM = 6371.0088
 DAY_SECONDS = 86_400
@@ -41,9 +41,17 @@ def require_degrees(coords: Tensor) -> None:
     require(coords[..., 1].abs() <= 360, "coords has a longitude that is NaN or outside -360 to 360 degrees")
 
 
+def full_spans(slots: Tensor) -> Tensor:
+    """The spans of a batch shaped like `slots` [B, n], in which every slot is taken to be real."""
+    rows, n = slots.shape
+    start = torch.arange(rows, device=slots.device) * n
+    length = torch.full_like(start, n)
+    return torch.stack([start, length, torch.zeros_like(start), length, length], 1)
+
+
 def _prepare_kernel(
     times: Tensor, coords: Tensor | None, mask: Tensor | None, offsets: Tensor | None, max_length: int
-) -> tuple[Tensor, Tensor]:
+) -> list[Tensor]:
     planes = times.new_zeros((6, *times.shape), dtype=torch.float32)
     if mask is not None:
         times = times.where(mask, 0)
@@ -75,17 +83,17 @@ def _prepare_kernel(
         stop = torch.where(mask, slots + 1, 0).amax(1)
         first = torch.where(mask, slots, n).amin(1).minimum(stop)
         count = mask.sum(1)
-    return planes, torch.stack([start, length, first, stop, count], 1)
+    return [planes, torch.stack([start, length, first, stop, count], 1)]
 
 
 def _prepare_buffers(
     times: Tensor, coords: Tensor | None, mask: Tensor | None, offsets: Tensor | None, max_length: int
-) -> tuple[Tensor, Tensor]:
+) -> list[Tensor]:
     sequences = times.shape[0] if offsets is None else offsets.shape[0] - 1
-    return times.new_empty((6, *times.shape), dtype=torch.float32), times.new_empty((sequences, 5), dtype=torch.int64)
+    return [times.new_empty((6, *times.shape), dtype=torch.float32), times.new_empty((sequences, 5), dtype=torch.int64)]
 
 
-_prepare = operator("prepare_trajectory", _prepare_kernel, _prepare_buffers)
+_prepare = Operator("prepare_trajectory", _prepare_kernel, _prepare_buffers)
 
 
 def _check_inputs(times: Tensor, coords: Tensor | None, shape: str) -> None:
@@ -189,11 +197,7 @@ class Trajectory:
 
     def take(self, index: Tensor) -> Trajectory:
         """From a packed trajectory, the [B, n] batch of the check-ins that `index` numbers."""
-        rows, n = index.shape
-        start = torch.arange(rows, device=index.device) * n
-        length = torch.full_like(start, n)
-        spans = torch.stack([start, length, torch.zeros_like(start), length, length], 1)
-        return self._assemble(self.planes[:, 0, index], spans, self.has_coords, None)
+        return self._assemble(self.planes[:, 0, index], full_spans(index), self.has_coords, None)
 
     def pin_memory(self) -> Trajectory:
         """A copy in pinned memory; DataLoader calls this."""

@@ -22,6 +22,9 @@ CORE = [
     (90, Call("bfloat16", 50, **EVERYTHING)),
     (86, Call("float32", 64, (2, 2, 0), causal=False)),
     (80, Call("float16", 0, **EVERYTHING)),
+    (90, Call("bfloat16", 16, (16, 16, 24), op="returns")),
+    (86, Call("float32", 64, op="catalogue")),
+    (86, Call("float32", 50, op="rows")),
 ]
 # The widest head of a row of the table takes the most shared memory, and sm_86 has the least.
 REST = [
@@ -41,6 +44,8 @@ REST = [
     (86, Call("float32", 256, (16, 0, 0))),
     (86, Call("float32", 0, (2, 2, 0))),
     (80, SIXTEEN_KNOTS),
+    (86, Call("float32", 256, (2, 0, 0), op="returns")),
+    (90, Call("float32", 200, (0, 0, 0), op="catalogue")),
 ]
 
 
@@ -48,7 +53,7 @@ def _each(cases):
     return pytest.mark.parametrize(
         ("arch", "call"),
         cases,
-        ids=[f"sm_{arch}-{call.dtype}-{call.size or 'bias'}-{call.knots}" for arch, call in cases],
+        ids=[f"sm_{arch}-{call.dtype}-{call.op}-{call.size}-{call.knots}" for arch, call in cases],
     )
 
 
@@ -64,7 +69,7 @@ def compiler():
 
 @_each(CORE)
 def test_core_kernels_compile(compiler, arch, call):
-    assert len(set(compiler(fingerprints, call, arch))) == (3 if call.size else 2)
+    assert len(set(compiler(fingerprints, call, arch))) == (5 if call.op == "rows" else 3 if call.size else 2)
 
 
 @_each(CORE + REST)
@@ -72,8 +77,8 @@ def test_kernels_fit_the_chip(compiler, arch, call):
     for kernel in compiler(inspect_call, call, arch):
         assert kernel["shared"] <= SHARED_LIMITS[arch], kernel
         assert not kernel["atomics"], kernel
-        assert bool(kernel["tensor_core"]) == bool(call.size), kernel
-        if arch == 90 and call.dtype != "float32" and call.size <= 64:
+        assert bool(kernel["tensor_core"]) == (call.size > 0 and kernel["kernel"] not in ("gather", "dot")), kernel
+        if arch == 90 and call.dtype != "float32" and call.size <= 64 and call.op == "attention":
             assert kernel["spilled"] <= (0 if TUNED else 16), kernel
 
 
@@ -99,9 +104,14 @@ def test_an_absent_feature_leaves_no_instruction(compiler):
             assert ("MUFU.SQRT" in kernel["opcodes"]) == expected, kernel
 
 
-@_each([CORE[0], CORE[2], (90, TWO_KNOTS)])
+@_each([CORE[0], *CORE[2:], (90, TWO_KNOTS)])
 def test_a_new_shape_compiles_nothing(compiler, arch, call):
     usual = compiler(fingerprints, call, arch)
     for batch, heads, n in [(1, 1, 1), (16, 16, 16), (3, 1, 129), (1, 3, 1024)]:
         for packed in (False, True):
             assert compiler(fingerprints, call, arch, batch=batch, heads=heads, n=n, packed=packed) == usual
+
+
+def test_sixteen_knots_with_dropout_keep_to_their_budget(compiler):
+    """Forward plus backward. On Triton 3.6 to 3.9 they take 132 to 142."""
+    assert sum(kernel["per_pair"] for kernel in compiler(inspect_call, Call(dropout=True), 90)) <= 145

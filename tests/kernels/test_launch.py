@@ -8,6 +8,7 @@ pytest.importorskip("triton", reason="Triton is for Linux only")
 from bench.gpu_compile import Call, record
 from fastpoi import Curve, Trajectory, relation_attention, relation_bias
 from fastpoi.kernels import attention, launch
+from fastpoi.ops.attention import Attention
 from fastpoi.ops.relation import make_relation
 from tests.ops.oracle import assert_matches, compute, device_of, draw_case, make_mask, only
 
@@ -68,9 +69,8 @@ def test_spans_from_unchecked_offsets_stay_inside_the_buffers(backend, span):
         relation = make_relation(trajectory, None, Curve(torch.ones(1, 4), 1.0), None, None, 1, torch.float32)
         inputs, outputs, sums = (torch.full((1, 1, 208, *tail), torch.nan) for tail in ([2], [2], []))
     x = inputs[:, :, 100:108].fill_(1)
-    launch.attention_forward(
-        x, x, x, relation, None, True, 1.0, 0.0, outputs[:, :, 100:108].zero_(), sums[..., 100:108]
-    )
+    call = Attention(x, x, x, relation, None, True, 1.0, 0.0, backend)
+    attention.attention_forward(call, outputs[:, :, 100:108].zero_(), sums[..., 100:108])
     assert outputs[:, :, 100:108].isfinite().all()
     assert all(buffer[:, :, :100].isnan().all() and buffer[:, :, 108:].isnan().all() for buffer in (outputs, sums))
 
@@ -86,16 +86,12 @@ def test_slices_of_a_fused_projection_are_not_copied(size):
         assert len({x.untyped_storage().data_ptr() for x in recorded.arguments[:3]}) == 1
 
 
-def test_launchers_read_no_tensors_values(monkeypatch):
-    """Meta tensors have none, so anything that would make the host wait for a GPU fails here."""
-    kernels = []
-    monkeypatch.setattr(launch, "run", lambda kernel, *rest: kernels.append(kernel))
-    trajectory = Trajectory(torch.arange(6).view(2, 3)).to("meta")
-    with torch.device("meta"):
-        x, lse, values, seed = torch.empty(2, 1, 3, 5), torch.empty(2, 1, 3), torch.empty(1, 4), torch.tensor([1])
-    relation = make_relation(trajectory, None, Curve(values, 1.0), None, None, 1, torch.float32)
-    launch.attention_forward(x, x, x, relation, seed, True, 1.0, 0.1, x, lse)
-    launch.attention_backward(x, x, x, relation, seed, True, 1.0, 0.1, x, lse, x, [x, x, x, values, values, values])
-    launch.bias_forward(relation, x[..., :3])
-    launch.bias_backward(relation, x[..., :3], [values] * 3)
-    assert len(set(kernels)) == 5
+@only("triton")
+def test_packed_sequences_of_uneven_lengths_share_their_blocks(backend, monkeypatch):
+    run, counts = launch.run, []
+    monkeypatch.setattr(
+        launch, "run", lambda kernel, programs, *rest: run(kernel, counts.append(programs) or programs, *rest)
+    )
+    mask = make_mask(200, range(3), [], range(200), range(64), [], range(1), range(65))
+    assert_matches(draw_case(mask, packed=True, knots=(2, 0, 0), dropout_p=0.1), backend)
+    assert counts == [333 // 64 + 7] * 3

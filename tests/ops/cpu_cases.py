@@ -1,19 +1,28 @@
-"""What the tests of the CPU-only ops share: the ways a kernel can run, and comparison with float64."""
+"""What the tests of the smaller ops share: the ways a kernel can run, and comparison with float64."""
 
 from contextlib import contextmanager
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from fastpoi import _C
+from tests.ops.oracle import only
 
 every_cpu = pytest.mark.parametrize(
     "cpu", [(name, threads) for name in _C.instruction_sets() for threads in (1, 2)], ids="{0[0]}-{0[1]}".format
 )
-quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
+both_kernels = only("cpp", "triton")
+every_backend = only("reference", "cpp", "triton")
+quick = settings(
+    max_examples=25,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fastpoi import _C, Curve, Trajectory, relation_attention, relation_bias
-from fastpoi.ops.dropout import draw_seed, keep_mask
+from fastpoi.ops.dropout import draw_keys, keep_mask
 
 EARTH_RADIUS_KM = 6371.0088
 TOKYO = (35.68, 139.76)
@@ -199,7 +199,11 @@ def _dropout_mask(case, device):
     if not (probability := case.options.get("dropout_p")):
         return None
     torch.manual_seed(0)
-    return keep_mask(draw_seed(probability, device).cpu(), probability, *case.grad.shape[:3], case.keys.mask.shape[1])
+    (batch, heads, rows, _), columns = case.grad.shape, case.keys.mask.shape[1]
+    *slots, streams = (
+        draw_keys(probability, rows + columns + batch * heads, device).cpu().split([rows, columns, batch * heads])
+    )
+    return keep_mask(streams.view(batch, heads), *slots, probability)
 
 
 def compute(case, backend, device=None, seed=0):

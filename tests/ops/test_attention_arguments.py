@@ -4,8 +4,6 @@ import pytest
 import torch
 
 from fastpoi import Curve, Trajectory, relation_attention
-from fastpoi.ops import attention
-from fastpoi.ops.backend import choose_backend
 
 
 def trajectory(batch=2, n=5, coords=True):
@@ -69,23 +67,10 @@ def test_a_mistake_is_named(message):
         call(**MISTAKES[message])
 
 
-@pytest.mark.parametrize(
-    ("device", "dtype", "chosen"),
-    [
-        ("cpu", torch.bfloat16, "cpp"),
-        ("cuda", torch.float32, "triton"),
-        ("cuda", torch.float64, "reference"),
-        ("mps", torch.float32, "reference"),
-    ],
-)
-def test_auto_follows_the_device_and_dtype(device, dtype, chosen):
-    assert choose_backend("auto", torch.device(device), dtype) == chosen
-
-
 def test_a_broken_back_end_raises_instead_of_falling_back(monkeypatch):
-    def broken(backend):
+    def broken(*names):
         raise ImportError("no extension")
 
-    monkeypatch.setattr(attention, "launchers", broken)
+    monkeypatch.setattr("fastpoi.ops.operator.launcher", broken)
     with pytest.raises(ImportError, match="no extension"):
         call()

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fastpoi import Curve, Trajectory, relation_attention, relation_bias
-from fastpoi.ops.relation import make_relation
-from tests.ops.oracle import device_of, draw_case, make_mask, only
+from tests.ops.cpu_cases import opcheck
+from tests.ops.oracle import compute, device_of, draw_case, make_mask, only
 
 
 @pytest.fixture(autouse=True)
@@ -20,25 +20,9 @@ def _leaves(case, backend):
 
 @only("cpp", "triton")
 def test_the_ops_pass_opcheck(backend):
-    case, device = draw_case(make_mask(6, range(6), range(2, 6)), size=4, knots=(3, 0, 0)), device_of(backend)
-    leaves = _leaves(case, backend)
-    relation = make_relation(**case.relation(leaves, device), heads=1, dtype=torch.float32)
-    arguments = (
-        *(leaves[name] for name in "qkv"),
-        *relation,
-        torch.tensor([5], device=device),
-        True,
-        0.5,
-        0.2,
-        backend,
-    )
-    ops = torch.ops.fastpoi
-    torch.library.opcheck(ops.attention, arguments)
-    torch.library.opcheck(ops.bias, (*relation, torch.float32, backend))
-
-    plain = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
-    torch.library.opcheck(ops.attention_backward, (case.grad.to(device), *ops.attention(*plain), *plain))
-    torch.library.opcheck(ops.bias_backward, (torch.randn(2, 1, 6, 6, device=device), *plain[3:-5], backend))
+    for name, options in (("attention", {"size": 4, "dropout_p": 0.2}), ("bias", {"size": None})):
+        case = draw_case(make_mask(6, range(6), range(2, 6)), knots=(3, 0, 0), **options)
+        opcheck(lambda case=case: compute(case, backend), [name], [f"{name}_backward"])
 
 
 def _loss(times, coords, mask, leaves, backend):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fastpoi.ops.dropout import keep_mask
+from fastpoi.ops.dropout import draw_keys, keep_mask
 from tests.ops.oracle import assert_matches, compute, draw_case, make_mask
 
 
@@ -34,7 +34,9 @@ def test_survivors_are_scaled_and_the_seed_chooses_them(backend):
 @pytest.mark.parametrize("probability", [0.01, 0.2, 0.5])
 @pytest.mark.parametrize("seed", [0, 2**62 - 1])
 def test_the_mask_has_the_right_rate_and_no_pattern(probability, seed):
-    kept = keep_mask(torch.tensor([seed]), probability, 4, 4, 256, 256).double()
+    torch.manual_seed(seed)
+    rows, columns, streams = draw_keys(probability, 528, torch.device("cpu")).split(256)
+    kept = keep_mask(streams.view(4, 4), rows, columns, probability).double()
     noise = (kept - (1 - probability)) / (probability * (1 - probability)) ** 0.5
 
     def assert_centred(x):

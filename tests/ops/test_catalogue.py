@@ -7,11 +7,10 @@ from fastpoi import Curve
 from fastpoi.ops import catalogue
 from fastpoi.ops.catalogue import scan_catalogue
 from fastpoi.ops.trajectory import unit_vectors
-from tests.ops.cpu_cases import every_cpu, inset, opcheck, quick, running_on, spread
-from tests.ops.oracle import _doubling, draw_visits, haversine_km
+from tests.ops.cpu_cases import both_kernels, every_backend, every_cpu, inset, opcheck, quick, running_on, spread
+from tests.ops.oracle import _doubling, draw_visits, haversine_km, only
 
 UNIT_KM, TOLERANCE = 5.0, 2e-3
-both_paths = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
 
 def draw(rows, pois, size, degrees=1.0):
@@ -48,19 +47,36 @@ def check(arguments, scores, k, dtype=torch.float32):
     assert ((least <= counts) & (counts <= most)).all()
 
 
-@every_cpu
-@pytest.mark.parametrize(
+cases = pytest.mark.parametrize(
     ("rows", "pois", "size", "k", "degrees"),
-    [(1, 1, 1, 1, 1), (67, 97, 50, 97, 1), (3, 8300, 9, 20, 1), (530, 50, 17, 3, 90)],
+    [(1, 1, 1, 1, 1), (19, 97, 50, 97, 1), (3, 8300, 9, 20, 1), (33, 50, 17, 3, 90), (2, 70, 150, 3, 1)],
 )
+
+
+@every_cpu
+@cases
 def test_the_kernel_matches_float64(cpu, rows, pois, size, k, degrees):
     with running_on(*cpu):
         check(*draw(rows, pois, size, degrees), k)
 
 
+@every_cpu
+def test_many_blocks_of_rows_match_float64(cpu):
+    with running_on(*cpu):
+        check(*draw(530, 50, 17, 90), 3)
+
+
+@only("reference", "triton")
+@cases
+def test_the_other_back_ends_match_float64(preferred, rows, pois, size, k, degrees):
+    check(*draw(rows, pois, size, degrees), k)
+
+
+@both_kernels
 @quick
 @given(st.integers(1, 80), st.integers(1, 150), st.integers(1, 40), st.integers(0, 30))
-def test_any_size_matches_float64(rows, pois, size, k):
+def test_any_size_matches_float64(preferred, rows, pois, size, k):
+    rows = rows % 7 + 1 if preferred == "triton" else rows  # its interpreter is slow
     check(*draw(rows, pois, size), min(k, pois))
 
 
@@ -69,30 +85,31 @@ def test_the_pytorch_path_matches_over_several_tiles(monkeypatch):
     check(*draw(20, 40, 7), 40, torch.float64)
 
 
+@both_kernels
 @pytest.mark.parametrize("layout", [spread, inset])
-def test_strides_change_nothing(layout):
+def test_strides_change_nothing(preferred, layout):
     arguments, scores = draw(20, 60, 7)
     curve, *places = arguments.pop("distance")
     distance = Curve(layout(curve.values), UNIT_KM), *(layout(x.float()) for x in places)
     check({name: layout(x) for name, x in arguments.items()} | {"distance": distance}, scores, 5)
 
 
-@both_paths
-def test_no_rows_give_no_results(dtype):
-    check(*draw(0, 9, 4), 3, dtype)
+@every_backend
+def test_no_rows_give_no_results(preferred):
+    check(*draw(0, 9, 4), 3)
 
 
-@both_paths
-def test_parts_that_were_not_asked_for_are_empty(dtype):
-    found = scan_catalogue(torch.ones(2, 1, dtype=dtype), torch.tensor([[1.0], [3.0], [2.0]]), k=2)
+@every_backend
+def test_parts_that_were_not_asked_for_are_empty(preferred):
+    found = scan_catalogue(torch.ones(2, 1), torch.tensor([[1.0], [3.0], [2.0]]), k=2)
     assert found.ids.tolist() == [[1, 2], [1, 2]]
     assert found.logsumexp.numel() == found.counts.numel() == 0
 
 
-@both_paths
+@every_backend
 @pytest.mark.parametrize("threads", [1, 2])
-def test_the_lower_id_wins_a_tie_and_ties_count_against_a_target(dtype, threads):
-    table = torch.ones(9000, 3, dtype=dtype)
+def test_the_lower_id_wins_a_tie_and_ties_count_against_a_target(preferred, threads):
+    table = torch.ones(9000, 3)
     table[8999] = 2
     with running_on(threads=threads):
         found = scan_catalogue(table[:1], table, k=4, targets=torch.tensor([5]))
@@ -100,18 +117,24 @@ def test_the_lower_id_wins_a_tie_and_ties_count_against_a_target(dtype, threads)
     assert found.counts.tolist() == [9000]
 
 
-@every_cpu
-def test_the_best_poi_reaches_its_own_score_exactly(cpu):
-    arguments, _ = draw(200, 100, 50)
-    with running_on(*cpu):
-        best = scan_catalogue(**arguments, k=1)
-        assert (scan_catalogue(**arguments, targets=best.ids[:, 0]).counts == 1).all()
-        assert (scan_catalogue(**arguments, bars=best.scores[:, 0]).counts == 1).all()
+def test_the_best_poi_reaches_its_own_score_exactly(preferred):
+    arguments, _ = draw(20 if preferred == "triton" else 200, 100, 50)
+    best = scan_catalogue(**arguments, k=1)
+    assert (scan_catalogue(**arguments, targets=best.ids[:, 0]).counts == 1).all()
+    assert (scan_catalogue(**arguments, bars=best.scores[:, 0]).counts == 1).all()
 
 
-@both_paths
-def test_a_nan_query_recommends_nothing_and_ranks_last(dtype):
-    query = torch.tensor([[torch.nan], [1.0]], dtype=dtype)
+@only("triton")
+def test_long_stretches_and_rows_taken_a_few_at_a_time_match_float64(preferred, monkeypatch):
+    monkeypatch.setattr("fastpoi.kernels.catalogue._SCRATCH_KEYS", 400)
+    arguments, scores = draw(3, 9000, 4)
+    arguments["exclude"] = torch.cat([scores.topk(40).indices, torch.arange(60, 140).expand(3, -1)], 1)
+    check(arguments, scores, 1)
+
+
+@every_backend
+def test_a_nan_query_recommends_nothing_and_ranks_last(preferred):
+    query = torch.tensor([[torch.nan], [1.0]])
     found = scan_catalogue(query, torch.arange(5.0)[:, None], k=2, targets=torch.tensor([4, 4]))
     assert found.ids.tolist() == [[-1, -1], [4, 3]]
     assert found.counts.tolist() == [5, 1]
@@ -148,5 +171,6 @@ def test_bad_arguments_are_named(change, message):
         scan_catalogue(**draw(2, 9, 4)[0] | change)
 
 
-def test_the_op_passes_opcheck():
+@both_kernels
+def test_the_op_passes_opcheck(preferred):
     opcheck(lambda: check(*draw(4, 9, 5), 3), others=["scan_catalogue"])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastpoi.ops.dense import MAX_FUSED_WEIGHTS, dense
-from fastpoi.ops.dropout import draw_seed, keep_mask
+from fastpoi.ops.dropout import draw_keys, keep_mask
 from tests.ops.cpu_cases import assert_near, evaluate, every_cpu, inset, opcheck, quick, running_on, spread
 
 EPS = 1e-3
@@ -39,7 +39,9 @@ def formula(x, weight, bias=0, gain=None, shift=0, residual=0, relu=False, dropo
     y = y.clamp(min=0) if relu else y
     if dropout_p:
         torch.manual_seed(1)
-        keep = keep_mask(draw_seed(dropout_p, y.device), dropout_p, 1, 1, y.shape[:-1].numel(), y.shape[-1])
+        counts = [y.shape[:-1].numel(), y.shape[-1], 1]
+        rows, columns, stream = draw_keys(dropout_p, sum(counts), y.device).split(counts)
+        keep = keep_mask(stream, rows, columns, dropout_p)
         y = y * keep.view(y.shape) / (1 - dropout_p)
     return y + residual
 

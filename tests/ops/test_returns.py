@@ -8,8 +8,19 @@ from hypothesis import strategies as st
 from fastpoi import Curve, Trajectory
 from fastpoi.ops.curves import Curves
 from fastpoi.ops.returns import ReturnInputs, pair_scores, return_log_share
-from tests.ops.cpu_cases import assert_near, evaluate, every_cpu, inset, opcheck, quick, running_on, spread
-from tests.ops.oracle import _doubling, _piecewise, draw_visits, haversine_km
+from tests.ops.cpu_cases import (
+    assert_near,
+    both_kernels,
+    evaluate,
+    every_backend,
+    every_cpu,
+    inset,
+    opcheck,
+    quick,
+    running_on,
+    spread,
+)
+from tests.ops.oracle import _doubling, _piecewise, draw_visits, haversine_km, only
 
 # Wide enough that storing places to half a metre costs less than the tolerance.
 TIME_UNIT, DISTANCE_UNIT, TOLERANCE = 60.0, 5.0, 3e-4
@@ -73,24 +84,35 @@ class Histories:
         return found
 
 
-@every_cpu
-@pytest.mark.parametrize(
+cases = pytest.mark.parametrize(
     ("lengths", "options"),
     [
         ([1], {"heads": 1, "size": 1, "matches": 1, "knots": (2, 2, 24, 2)}),
         ([17, 0, 1, 66, 5], {}),
         ([3, 290], {"heads": 1, "size": 16, "knots": (16, 16, 24, 16), "later_queries": False}),
+        ([2, 0, 140, 1, 3, 0, 0, 65], {"heads": 1}),
         ([33, 8], {"heads": 5, "size": 19, "matches": 16, "knots": (0, 0, 0, 3)}),
     ],
 )
+
+
+@every_cpu
+@cases
 def test_the_kernel_matches_float64(cpu, lengths, options):
     with running_on(*cpu):
         Histories(lengths, **options).check()
 
 
+@only("reference", "triton")
+@cases
+def test_the_other_back_ends_match_float64(preferred, lengths, options):
+    Histories(lengths, **options).check()
+
+
+@both_kernels
 @quick
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=4).filter(any), st.integers(1, 3), st.integers(1, 20))
-def test_any_size_matches_float64(lengths, heads, size):
+def test_any_size_matches_float64(preferred, lengths, heads, size):
     Histories(lengths, heads, size).check()
 
 
@@ -99,29 +121,32 @@ def test_the_pytorch_path_matches_float64(lengths):
     Histories(lengths).check(torch.float64)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_no_check_ins_give_no_rows(dtype):
+@every_backend
+def test_no_check_ins_give_no_rows(preferred):
     case = Histories([0, 0])
-    found = evaluate(case.share, case.leaves, case.grad, dtype)
+    found = evaluate(case.share, case.leaves, case.grad, torch.float32)
     assert found["out"].shape == (0, 2)
     assert not any(x.any() for x in found.values())
 
 
+@both_kernels
 @pytest.mark.parametrize("layout", [spread, inset])
-def test_strides_change_nothing(layout):
+def test_strides_change_nothing(preferred, layout):
     case = Histories([20, 7])
     case.leaves = {name: layout(x) for name, x in case.leaves.items()}
     case.grad, case.codes, case.pois, case.targets = map(layout, (case.grad, case.codes, case.pois, case.targets))
     case.check()
 
 
-def test_a_target_with_a_tiny_share_keeps_a_finite_logarithm():
+@both_kernels
+def test_a_target_with_a_tiny_share_keeps_a_finite_logarithm(preferred):
     case = Histories([40])
     case.leaves["q"] *= 60
     assert case.check()["out"].min() < -150
 
 
-def test_a_shared_curve_gets_the_gradient_of_all_heads():
+@both_kernels
+def test_a_shared_curve_gets_the_gradient_of_all_heads(preferred):
     case = Histories([20, 7])
     case.leaves |= {name: case.leaves[name][:1] for name in ("time", "distance", "daily")}
     case.check()
@@ -158,5 +183,26 @@ def test_wrong_shapes_and_dtypes_are_named():
         return_log_share(inputs._replace(trajectory=Trajectory(case.keys.times)), case.pois, case.targets)
 
 
-def test_the_ops_pass_opcheck():
+@both_kernels
+def test_the_ops_pass_opcheck(preferred):
     opcheck(Histories([5, 3]).check, ["returns"], ["returns_backward"])
+
+
+@both_kernels
+def test_half_precision_is_as_near_as_its_rounded_inputs_allow(preferred):
+    case = Histories([40, 9], size=16)
+    case.leaves = {name: x.half().float() for name, x in case.leaves.items()}
+
+    def share(q, k, weights, **curves):
+        return case.share(q=q.half(), k=k.half(), weights=weights.half(), **curves)
+
+    wanted = evaluate(case.exact_share, case.leaves, case.grad, torch.float64)
+    assert_near(evaluate(share, case.leaves, case.grad, torch.float32), wanted, 2e-3)
+
+
+@both_kernels
+def test_nothing_of_size_n_by_n_is_kept_for_the_backward_pass(preferred):
+    case, sizes = Histories([100], heads=1), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
+        case.share(**{name: x.requires_grad_() for name, x in case.leaves.items()})
+    assert max(sizes) <= 6 * 100

@@ -4,7 +4,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastpoi.ops.rows import row_adam, row_scores, row_sums
-from tests.ops.cpu_cases import assert_near, evaluate, every_cpu, inset, opcheck, quick, running_on, spread
+from tests.ops.cpu_cases import (
+    assert_near,
+    both_kernels,
+    evaluate,
+    every_cpu,
+    inset,
+    opcheck,
+    quick,
+    running_on,
+    spread,
+)
+from tests.ops.oracle import only
 
 
 def check(pois, size, shape, layout=lambda x: x, dtype=torch.float32):
@@ -27,14 +38,23 @@ def check(pois, size, shape, layout=lambda x: x, dtype=torch.float32):
     return results
 
 
-@every_cpu
-@pytest.mark.parametrize(
+cases = pytest.mark.parametrize(
     ("pois", "size", "shape"),
     [(1, 1, (1,)), (3, 50, (7, 301, 5)), (5000, 17, (900, 11)), (40, 257, (9, 1)), (9, 64, (2, 300))],
 )
+
+
+@every_cpu
+@cases
 def test_sums_and_scores_match_float64(cpu, pois, size, shape):
     with running_on(*cpu):
         check(pois, size, shape)
+
+
+@only("reference", "triton")
+@cases
+def test_the_other_back_ends_match_float64(preferred, pois, size, shape):
+    check(pois, size, shape)
 
 
 @quick
@@ -48,8 +68,9 @@ def test_no_ids_give_zero_gradients(size, shape):
     check(6, size, shape)
 
 
+@both_kernels
 @pytest.mark.parametrize("layout", [spread, inset, lambda x: x.mT.contiguous().mT, lambda x: x[:1].expand_as(x)])
-def test_strides_change_nothing(layout):
+def test_strides_change_nothing(preferred, layout):
     check(20, 13, (30, 4), layout)
 
 
@@ -133,5 +154,6 @@ def test_a_zero_row_may_repeat_as_padding():
     assert not table.any()
 
 
-def test_the_ops_pass_opcheck():
-    opcheck(lambda: check(6, 5, (4, 3)), ["gather_rows", "dot_rows"], ["scatter_rows"])
+@both_kernels
+def test_the_ops_pass_opcheck(preferred):
+    opcheck(lambda: check(6, 5, (4, 3)), ["row_sums", "row_scores"], ["row_sums_backward", "row_scores_backward"])
