@@ -67,12 +67,12 @@ def sources(request, tiny):
 
 @pytest.fixture(scope="session")
 def corpus(sources):
-    return Corpus.build(*split_checkins(read_checkins(sources[0], **sources[1])[0], "last"))
+    return Corpus.build(*split_checkins(read_checkins(sources[0], **sources[1])[0]))
 
 
 @pytest.fixture
 def measure(benchmark, device, tiny):
-    """Times `call`. The role is "ours", "peer" (the fastest one sets the ratio), "limit" or "shown"."""
+    """Times `call`, giving its MB. The role is "ours", "peer" (the fastest sets the ratio), "limit" or "shown"."""
 
     def run(group, case, name, role, call, **facts):
         def finished():
@@ -93,5 +93,21 @@ def measure(benchmark, device, tiny):
         peak = machine.peak_mb(finished, device)
         benchmark.extra_info.update(peak_mb=peak if peak is None else round(peak, 1), **facts)
         ROWS.append({"group": group, "case": case, "name": name, "role": role, **times, **benchmark.extra_info})
+        return peak
+
+    return run
+
+
+@pytest.fixture
+def measure_once():
+    """For work that takes too long to repeat, and that waits for the device itself."""
+
+    def run(group, case, name, role, call):
+        start = time.perf_counter()
+        call()
+        milliseconds = round((time.perf_counter() - start) * 1e3)
+        ROWS.append(
+            {"group": group, "case": case, "name": name, "role": role, "median_ms": milliseconds, "peak_mb": None}
+        )
 
     return run

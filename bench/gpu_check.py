@@ -68,18 +68,20 @@ def check(scratch: Path, rehearse: bool) -> bool:
 
     # These mostly wait for compilers, and time nothing, so they run side by side.
     pytest = "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"
-    files = sorted(
-        path for name in ("attention", "bias", "distances") for path in (ROOT / "tests/ops").glob(f"test_{name}*.py")
-    )
-    chosen = "triton and opcheck" if rehearse else "not cpp and not reference"
-    parts = [
-        Part(path.stem, logs, 170, *pytest, path, "-k", chosen)
-        for path in files
-        if not rehearse or "compile" in path.name
-    ]
+    files = sorted((ROOT / "tests/ops").glob("test_*compile.py" if rehearse else "test_*.py"))
+    chosen = "triton and opcheck" if rehearse else "not cpp and not reference and not cpu"
+    parts = [Part(path.stem, logs, 170, *pytest, path, "-k", chosen) for path in files]
     parts.append(Part("kernels", logs, 170, *pytest, "tests/kernels/test_device.py"))
     parts.append(
-        Part("training", logs, 170, *pytest, "tests/training/test_device.py", "-k", "ahead" if rehearse else "gpu")
+        Part(
+            "training",
+            logs,
+            170,
+            *pytest,
+            "tests/training/test_device.py",
+            "-k",
+            "ahead" if rehearse else "gpu or triton",
+        )
     )
     for model in MODELS:
         train = (
@@ -99,13 +101,13 @@ def check(scratch: Path, rehearse: bool) -> bool:
         parts.append(Part(f"train-{model}", logs, 170, *train))
     passed += [part.finish() for part in parts]
 
-    bench = (
-        "bench/test_attention.py::test_attention",
-        "bench/test_attention.py::test_matrix_product_rate",
-        "bench/test_models.py::test_msan_step",
-    )
+    # In order of importance, since what is measured when the time runs out is kept.
+    models = "bench/test_models.py::test_"
+    bench = f"{models}a_whole_run", f"{models}msan_step", f"{models}ranking_every_user", "bench/test_catalogue.py"
+    bench += "bench/test_attention.py::test_attention", "bench/test_attention.py::test_matrix_product_rate"
     options = "--benchmark-quiet", f"--device={device}", f"--results={results}", *["--tiny"] * rehearse
-    passed.append(Part("benchmarks", logs, 310, *pytest, *bench, "-k", "not plus", *options).finish())
+    default_model = "msan-plus or not (msan or bilstm)"
+    passed.append(Part("benchmarks", logs, 310, *pytest, *bench, "-k", default_model, *options).finish())
     if results.exists():
         print(importlib.import_module("bench.report").speed_table(json.loads(results.read_text())))
         if not rehearse:

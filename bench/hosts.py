@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -21,7 +22,7 @@ from bench import machine
 from examples.checkins import load_checkins
 
 RESULTS = machine.RESULTS / "hosts.json"
-RUNS = ["rectools/stock", "rectools/curves", "rectools/drop-in", "recbole/stock", "recbole/drop-in"]
+RUNS = ["rectools/stock", "rectools/curves", "rectools/head", "recbole/stock", "recbole/curves", "recbole/head"]
 EPOCHS = {"rectools": 20, "recbole": 3}
 SEED = 0
 
@@ -40,42 +41,45 @@ def timed(owner: type, method: str, seconds: list[float]) -> Any:
 
 
 def run_rectools(checkins: pd.DataFrame, variant: str, epochs: int, seconds: list[float]) -> dict[str, Any]:
-    """The "curves" variant is the drop-in with RecTools' uniform sampler."""
     from pytorch_lightning.loops import _FitLoop
     from rectools.models import SASRecModel
-    from rectools.models.nn.transformers.negative_sampler import CatalogUniformSampler
 
-    from examples.rectools_sasrec import SETTINGS, accuracy, hold_out
-    from fastpoi.integrations.rectools import trajectory_sasrec
+    from examples.rectools_sasrec import SETTINGS, hold_out, ranks
+    from fastpoi.integrations.rectools import next_poi_sasrec, trajectory_sasrec
 
-    settings = SETTINGS | {"loss": "sampled_softmax", "epochs": epochs}
+    settings = (
+        SETTINGS | {"epochs": epochs} | ({} if variant == "head" else {"loss": "sampled_softmax", "n_negatives": 32})
+    )
     dataset, targets = hold_out(checkins)
-    make = SASRecModel if variant == "stock" else trajectory_sasrec
+    model = {"stock": SASRecModel, "curves": trajectory_sasrec, "head": next_poi_sasrec}[variant](**settings)
     torch.manual_seed(SEED)
-    model = make(**settings, **({"negative_sampler_type": CatalogUniformSampler} if variant == "curves" else {}))
     with timed(_FitLoop, "advance", seconds):
         model.fit(dataset)
     sizes = {"targets": len(targets), "pois": len(model.data_preparator.get_known_item_ids())}
-    return {"settings": settings, **sizes, **accuracy(model, dataset, targets)}
+    return {"settings": settings, **sizes, "ranks": ranks(model, dataset, targets).fillna(np.inf).to_numpy()}
 
 
 def run_recbole(checkins: pd.DataFrame, variant: str, epochs: int, seconds: list[float]) -> dict[str, Any]:
-    """Both variants use ExactDataset, so they have the same split. The epoch that is best on validation is tested."""
+    """All variants use ExactDataset, so they have the same split. The epoch that is best on validation is tested."""
     from recbole.model.sequential_recommender import SASRec
     from recbole.trainer import Trainer
 
-    from examples.recbole_sasrec import SETTINGS, accuracy, fit, prepare
-    from fastpoi.integrations.recbole import TrajectorySASRec
+    from examples.recbole_sasrec import SETTINGS, fit, prepare
+    from fastpoi.integrations.recbole import NextPOISASRec, TrajectorySASRec
 
     # RecBole encodes a whole history and scores every POI for each target, which is slow on a CPU without a filter.
     settings = SETTINGS | {"item_inter_num_interval": "[10,inf)", "epochs": epochs, "seed": SEED}
     with TemporaryDirectory() as folder:
         config, (train, validation, test) = prepare(checkins, Path(folder), use_gpu=False, **settings)
-        model = (SASRec if variant == "stock" else TrajectorySASRec)(config, train.dataset)
+        model = {"stock": SASRec, "curves": TrajectorySASRec, "head": NextPOISASRec}[variant](config, train.dataset)
         with timed(Trainer, "_train_epoch", seconds):
-            trainer = fit(config, model, train, validation)
+            fit(config, model, train, validation)
         sizes = {"targets": len(test.dataset), "pois": train.dataset.item_num - 1}
-        return {"settings": settings, **sizes, **accuracy(trainer, test)}
+        with torch.no_grad():
+            rows = test.dataset.inter_feat
+            scores = model.eval().full_sort_predict(rows)[:, 1:]
+        ranks = (scores >= scores.gather(1, rows["item_id"][:, None] - 1)).sum(1)
+        return {"settings": settings, **sizes, "ranks": ranks.numpy()}
 
 
 def main() -> None:
@@ -90,6 +94,7 @@ def main() -> None:
     checkins, facts = load_checkins(arguments.file), machine.describe()
     if arguments.tune:
         checkins = checkins[checkins.duplicated("user_id", keep="last")]
+    stock = {}
     for run in arguments.runs:
         host, variant = run.split("/")
         seconds: list[float] = []
@@ -101,6 +106,16 @@ def main() -> None:
             "hardware": {name: facts[name] for name in ("cpu", "threads")},
             "versions": {name: facts[name] for name in ("python", "torch", "numpy")} | {host: version(host)},
         }
+        ranks = result.pop("ranks")
+        reciprocal = np.where(ranks <= 20, 1 / ranks, 0)
+        result |= {f"acc@{k}": round(float(np.mean(ranks <= k)), 4) for k in (1, 5, 10)}
+        result["mrr@20"] = round(float(reciprocal.mean()), 4)
+        if variant == "stock":
+            stock[host] = reciprocal
+        elif host in stock:
+            result["paired_standard_error"] = round(
+                float((reciprocal - stock[host]).std(ddof=1) / len(ranks) ** 0.5), 4
+            )
         print(run, json.dumps(result))
         if not arguments.tune:
             earlier = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}

@@ -150,6 +150,37 @@ def interfaces_table() -> str:
     return markdown(["Command", "1 thread, s", "2 threads, s"], rows) + measured_on(results)
 
 
+def head_table() -> str:
+    results = load("head")
+    rows = (
+        [
+            row["data"],
+            row["encoder"],
+            *(f"{mrr:.3f}" for mrr in (row["counting"], row["own"]["mrr"], row["head"]["mrr"])),
+            f"{row['head']['mrr'] / row['own']['mrr']:.2f}x",
+        ]
+        for row in results["rows"]
+    )
+    return markdown(
+        ["Data", "Encoder", "Counting", "Full cross-entropy", "NextPOIHead", "Ratio"], rows, 2
+    ) + measured_on(results)
+
+
+def hosts_table() -> str:
+    keys = "acc@1", "acc@10", "mrr@20", "paired_standard_error"
+    rows = (
+        [
+            *name.split("/"),
+            short(row["median_epoch_seconds"]),
+            *(f"{row[key]:.3f}" if key in row else "" for key in keys),
+        ]
+        for name, row in load("hosts").items()
+    )
+    return markdown(
+        ["Host", "Model", "Seconds an epoch", "Acc@1", "Acc@10", "MRR@20", "Paired standard error"], rows, 2
+    )
+
+
 def gpu_table() -> str:
     if not (ROOT / "bench" / "results" / "cuda.json").exists():
         return "The Triton kernels have not been run or timed on a GPU.\n"
@@ -160,6 +191,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "cpu": lambda: speed_table(load("cpu")),
     "cuda": gpu_table,
     "accuracy": accuracy_table,
+    "head": head_table,
+    "hosts": hosts_table,
     "scale": scale_table,
     "interfaces": interfaces_table,
 }

@@ -15,24 +15,23 @@ import torch
 
 import fastpoi
 from bench import commands, machine
-from fastpoi.config import PRESETS
 from fastpoi.models import build_model
 from fastpoi.nn import NegativeSampler
-from fastpoi.training.feed import Feed
-from fastpoi.training.step import Learner
-from fastpoi.training.team import Team
+from fastpoi.training.loader import Loader
+from fastpoi.training.optimiser import Optimiser
+from fastpoi.training.processes import ProcessGroup
 
 SIZES = (10_000, 40_000, 100_000, 1_000_000)  # POIs; a fifth as many users, and twenty times as many check-ins
 
 
 def first_step(file: str, out: str) -> None:
-    with patch.object(Learner, "step", lambda *_: os._exit(0)):
+    with patch.object(Optimiser, "step", lambda *_: os._exit(0)):
         fastpoi.train(file, out, device="cpu")
 
 
 def inner_loops(run: str) -> None:
     """Prints the sampler's times, and each model's median time for making a batch and learning from it."""
-    corpus = fastpoi.load(run, "cpu").loaded().ranker.model.corpus
+    corpus = fastpoi.load(run, "cpu").model.corpus
     start = time.perf_counter()
     sampler = NegativeSampler(corpus.poi_coords, corpus.poi_counts)
     found = {"sampler_build_s": time.perf_counter() - start}
@@ -41,14 +40,13 @@ def inner_loops(run: str) -> None:
         anchors = torch.from_numpy(corpus.poi[rows.numpy()])
         draws.append(timeit.timeit(lambda: sampler(anchors, 10), number=1))  # noqa: B023 - called at once
     found["draw_ns"] = statistics.median(draws) / 128_000 * 1e9
-    for name in PRESETS:
-        model = build_model(fastpoi.Config.create(model=name), corpus)
-        model.reset_table()
-        learner, feed, times = Learner(model, Team()), Feed(model, 0, Team()), []
+    for name in ("msan-plus", "msan", "bilstm"):
+        model = build_model(fastpoi.Config(model=name), corpus)
+        optimiser, loader, times = Optimiser(model, ProcessGroup()), Loader(model, 0, ProcessGroup()), []
         for step in range(45):
             start = time.perf_counter()
-            work = feed.work(step)
-            learner.step(work.batch, work.targets)
+            work = loader.work(step)
+            optimiser.step(work.batch, work.targets)
             times.append((time.perf_counter() - start) / work.targets)
         found[f"{name}_us"] = statistics.median(times[5:]) * 1e6
     print(json.dumps({name: round(value, 2) for name, value in found.items()}))

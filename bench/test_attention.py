@@ -110,8 +110,10 @@ def test_attention(case, name, measure, device, compiled):
 
 @pytest.mark.parametrize("n", [2048, 4096, 8192, 16_384])
 def test_memory_grows_linearly(n, measure, device, tiny):
+    """The output and three gradients, and as much again. The scores of all pairs would take several times that."""
     x = Inputs(device, 1, 2, n // 512 if tiny else n, 64, 16)
-    measure("attention, by length", f"1 x 2 x {n} x 64", "fastpoi", "ours", lambda: x.both_passes(x.ours()))
+    peak_mb = measure("attention, by length", f"1 x 2 x {n} x 64", "fastpoi", "ours", lambda: x.both_passes(x.ours()))
+    assert peak_mb is None or peak_mb < 4 + 8 * x.grad.nbytes / 1e6
 
 
 @pytest.mark.parametrize("name", ["fastpoi", *FORMS])

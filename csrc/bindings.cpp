@@ -145,10 +145,10 @@ PYBIND11_MODULE(_C, m) {
         kernels->dense_backward(dense(d), grad, {g[0], g[1], g[2], g[3], g[4]}, threads);
     }, free);
     m.def("scan_catalogue", [](Floats query, Floats table, Floats bias, Floats anchors, Floats points, Floats curve,
-                               double unit, Longs exclude, Longs targets, Floats bars, Floats top_scores, Longs top_ids,
+                               double unit, Longs exclude, Longs targets, Floats thresholds, Floats top_scores, Longs top_ids,
                                Floats lse, Longs counts, int threads) {
         check_rows(targets, table, "targets");
-        kernels->scan_catalogue({query, table, bias, anchors, points, curve, unit, exclude, targets, bars, top_scores,
+        kernels->scan_catalogue({query, table, bias, anchors, points, curve, unit, exclude, targets, thresholds, top_scores,
                                  lse, top_ids, counts},
                                 threads);
     }, free);

@@ -87,7 +87,7 @@ struct Catalogue {
     Floats curve;               // [1, K]
     double unit;
     Longs exclude, targets;  // [R, E] padded with -1; [R]
-    Floats bars;             // [R], in place of targets
+    Floats thresholds;             // [R], in place of targets
     Floats top_scores, lse;  // results, each optional
     Longs top_ids, counts;
 };

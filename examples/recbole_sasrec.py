@@ -14,7 +14,7 @@ from recbole.trainer import Trainer
 from recbole.utils import init_seed
 
 from examples.checkins import from_command_line
-from fastpoi.integrations.recbole import ExactDataset, TrajectorySASRec, load_weights
+from fastpoi.integrations.recbole import ExactDataset, NextPOISASRec, load_weights
 
 SETTINGS = {
     "MAX_ITEM_LIST_LENGTH": 20,
@@ -69,5 +69,5 @@ if __name__ == "__main__":
     checkins, epochs = from_command_line(__doc__, epochs=4)
     with TemporaryDirectory() as folder:
         config, (train, validation, test) = prepare(checkins, Path(folder), epochs=epochs)
-        trainer = fit(config, TrajectorySASRec(config, train.dataset), train, validation)
+        trainer = fit(config, NextPOISASRec(config, train.dataset), train, validation)
         print(accuracy(trainer, test))

@@ -9,9 +9,9 @@ from rectools.dataset import Dataset
 from rectools.models import SASRecModel
 
 from examples.checkins import from_command_line
-from fastpoi.integrations.rectools import trajectory_sasrec
+from fastpoi.integrations.rectools import next_poi_sasrec
 
-SETTINGS = {"n_factors": 64, "n_heads": 2, "n_negatives": 32, "batch_size": 64, "lr": 0.005}
+SETTINGS = {"n_factors": 64, "n_heads": 2, "batch_size": 64, "lr": 0.005}
 
 
 def hold_out(checkins: pd.DataFrame) -> tuple[Dataset, pd.DataFrame]:
@@ -21,19 +21,19 @@ def hold_out(checkins: pd.DataFrame) -> tuple[Dataset, pd.DataFrame]:
     return Dataset.construct(history, keep_extra_cols=True), checkins[last]  # the extra columns hold the places
 
 
-def accuracy(model: SASRecModel, dataset: Dataset, targets: pd.DataFrame) -> dict[str, float]:
-    """A user or a POI that the model does not know counts as a miss."""
-    found = model.recommend(targets.user_id, dataset, k=10, filter_viewed=False, on_unsupported_targets="ignore")
-    ranks = found.merge(targets, on=["user_id", "item_id"])["rank"]
-    return {f"acc@{k}": round(int((ranks <= k).sum()) / len(targets), 4) for k in (1, 5, 10)}
+def ranks(model: SASRecModel, dataset: Dataset, targets: pd.DataFrame) -> pd.Series:
+    """Each target's rank in the top 20; NaN for a miss, as for a user or a POI that the model does not know."""
+    found = model.recommend(targets.user_id, dataset, k=20, filter_viewed=False, on_unsupported_targets="ignore")
+    return targets.merge(found, "left", ["user_id", "item_id"])["rank"]
 
 
 if __name__ == "__main__":
     checkins, epochs = from_command_line(__doc__, epochs=15)
     dataset, targets = hold_out(checkins)
     torch.manual_seed(0)
-    model = trajectory_sasrec(epochs=epochs, **SETTINGS).fit(dataset)
+    model = next_poi_sasrec(epochs=epochs, **SETTINGS).fit(dataset)
     with TemporaryDirectory() as folder:
         model.save(Path(folder) / "model.pkl")
         model = SASRecModel.load(Path(folder) / "model.pkl")
-    print(accuracy(model, dataset, targets))
+    found = ranks(model, dataset, targets)
+    print({f"acc@{k}": round(float((found <= k).mean()), 4) for k in (1, 5, 10)})

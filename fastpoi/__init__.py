@@ -12,15 +12,16 @@ if TYPE_CHECKING:
     from fastpoi.errors import InputError
     from fastpoi.ops.attention import relation_attention
     from fastpoi.ops.bias import relation_bias
-    from fastpoi.ops.curves import Curve
+    from fastpoi.ops.curves import Curve, Curves
     from fastpoi.ops.trajectory import Trajectory
-    from fastpoi.training.run import Run, load
+    from fastpoi.runs.run import Run, load
     from fastpoi.training.train import train
 
 __version__ = "0.1.0"
 __all__ = [
     "Config",
     "Curve",
+    "Curves",
     "InputError",
     "Run",
     "Trajectory",
@@ -34,10 +35,11 @@ __all__ = [
 _HOMES = {
     "Config": "config",
     "InputError": "errors",
-    "Run": "training.run",
-    "load": "training.run",
+    "Run": "runs.run",
+    "load": "runs.run",
     "train": "training.train",
     "Curve": "ops.curves",
+    "Curves": "ops.curves",
     "Trajectory": "ops.trajectory",
     "relation_attention": "ops.attention",
     "relation_bias": "ops.bias",

@@ -25,16 +25,22 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-File = Annotated[Path, Argument(metavar="FILE", help="Check-ins: CSV, TSV or Parquet, compressed or not.")]
+File = Annotated[Path, Argument(metavar="FILE", help="Check-ins: CSV, TSV, Parquet, JSON lines or .xlsx.")]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A folder that `train` wrote.")]
-Pois = Annotated[Path | None, Option(metavar="FILE", help="The POIs' places, if the check-ins lack them.")]
+Pois = Annotated[Path | None, Option(metavar="FILE", help="The POIs' coordinates, if the check-ins lack them.")]
 Categories = Annotated[Path | None, Option(metavar="FILE", help="A category tree or a two-column table.")]
 Timezone = Annotated[str | None, Option(metavar="ZONE", help="Local time, such as America/New_York.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any setting; may be repeated.")]
 Device = Annotated[str | None, Option(metavar="D", help="cpu or cuda. By default a GPU where there is one.")]
+Backend = Annotated[
+    str | None, Option(metavar="B", help="triton, cpp or reference. By default the fastest that works.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 At = Annotated[str | None, Option(metavar="TIME", help="When the next check-in happens, for a --target-time run.")]
 User = Annotated[str | None, Option(metavar="ID", help="A user of the training file.")]
+
+
+_ARGUMENTS = ("checkins", "out", "pois", "categories", "device", "backend", "resume", "verbose")  # of fastpoi.train
 
 
 class Format(StrEnum):
@@ -45,16 +51,17 @@ class Format(StrEnum):
 
 
 def _settings(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
-    from fastpoi.config import parse_settings
+    from fastpoi.settings import setting_name
 
-    given = parse_settings({name: value for name, value in flags.items() if value is not False})
+    given = {name: value for name, value in flags.items() if value is not None and value is not False}
     for pair in pairs or ():
-        name, equals, text = pair.partition("=")
+        spelled, equals, text = pair.partition("=")
         if not equals:
             raise InputError(f"--set {pair} has no value; write --set NAME=VALUE")
-        for key, value in parse_settings({name: text}).items():
-            if given.setdefault(key, value) != value:
-                raise InputError(f"{key} is given twice, as {given[key]!r} and {value!r}; give it once")
+        if (name := setting_name(spelled)) in _ARGUMENTS:
+            raise InputError(f"there is no setting {name!r}; see --help for the options")
+        if str(given.setdefault(name, text)).lower() != text.lower():
+            raise InputError(f"{name} is given twice, as {given[name]!r} and {text!r}; give it once")
     return given
 
 
@@ -65,18 +72,18 @@ def _notice(line: object) -> None:
 
 
 @app.command()
-def demo() -> None:
+def demo(device: Device = None, backend: Backend = None) -> None:
     """Train, evaluate and recommend on a small synthetic city."""
     from fastpoi.data.synthetic import synthetic_city
 
     _notice("A synthetic city: every check-in, and so every figure below, is made up.")
     with tempfile.TemporaryDirectory() as scratch:
         city, run = synthetic_city(pois=2000, users=500, checkins=60_000).to_pandas(), Path(scratch, "synthetic")
-        fastpoi.train(city, run, max_epochs=12)
+        fastpoi.train(city, run, device=device, backend=backend, max_epochs=12)
         print("\nAccuracy on the synthetic city")
-        evaluate(run)
+        evaluate(run, device=device, backend=backend)
         print("\nRecommendations in the synthetic city")
-        recommend(run, user=city["user_id"].iloc[0], k=5)
+        recommend(run, user=city["user_id"].iloc[0], k=5, device=device, backend=backend)
 
 
 @app.command()
@@ -89,10 +96,14 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show how a file is understood, and which rows cannot be used."""
+    from fastpoi.data.options import ReadOptions
     from fastpoi.data.read import read_checkins
     from fastpoi.data.text import terminal_text
 
-    options = fastpoi.Config.create(**_settings(settings, timezone=timezone))
+    given = _settings(settings, timezone=timezone)
+    options = (ReadOptions if given.keys() <= set(ReadOptions.names()) else fastpoi.Config)(
+        **given
+    )  # Config loads torch
     _, report = read_checkins(file, options, pois=pois, categories=categories)
     print(json.dumps(report.summary(), indent=2) if as_json else "\n".join(map(terminal_text, report.lines())))
 
@@ -110,6 +121,7 @@ def train(
     epochs: Annotated[int | None, Option(min=1, metavar="N", help="Exactly N; else stop on validation.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="0 by default.")] = None,
     device: Device = None,
+    backend: Backend = None,
     settings: Settings = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the run's last checkpoint.")] = False,
     refit: Annotated[bool, Option("--refit", help="Train again on all rows, for serving.")] = False,
@@ -118,7 +130,9 @@ def train(
     flags = {"model": model, "protocol": protocol, "timezone": timezone, "epochs": epochs, "seed": seed}
     given = _settings(settings, target_time=target_time, refit=refit, **flags)
     try:
-        fastpoi.train(file, out, pois=pois, categories=categories, device=device, resume=resume, **given)
+        fastpoi.train(
+            file, out, pois=pois, categories=categories, device=device, backend=backend, resume=resume, **given
+        )
     except KeyboardInterrupt:
         _notice("stopped; the same command with --resume goes on from the last checkpoint")
         raise
@@ -130,11 +144,12 @@ def evaluate(
     split: Annotated[str, Option(metavar="NAME", help="test or validation.")] = "test",
     as_json: Json = False,
     device: Device = None,
+    backend: Backend = None,
 ) -> None:
     """Rank the held-out check-ins among all POIs, beside the counting baselines."""
     from fastpoi.output import evaluation_text
 
-    result = fastpoi.load(run, device).evaluate(split, verbose=True)
+    result = fastpoi.load(run, device, backend=backend).evaluate(split, verbose=True)
     sys.stdout.write(json.dumps(result, indent=2) + "\n" if as_json else evaluation_text(result))
 
 
@@ -147,15 +162,19 @@ def recommend(
     k: Annotated[int, Option("-k", metavar="N", help="POIs for each user.")] = 10,
     at: At = None,
     new_only: Annotated[bool, Option("--new-only", help="Leave out the POIs that a user has visited.")] = False,
+    min_visitors: Annotated[int, Option(metavar="N", help="Visitors that a POI new to the user needs.")] = 2,
     form: Annotated[Format, Option("--format", case_sensitive=False)] = Format.table,
     device: Device = None,
+    backend: Backend = None,
 ) -> None:
     """Recommend the next POIs."""
     if (user is not None) + everyone + (history is not None) != 1:
         raise InputError("give exactly one of --user ID, --all and --history FILE")
     from fastpoi.output import write_recommendations
 
-    frames = fastpoi.load(run, device).recommend_batches(user, history=history, k=k, at=at, new_only=new_only)
+    frames = fastpoi.load(run, device, backend=backend).recommend_batches(
+        user, history=history, k=k, at=at, new_only=new_only, min_visitors=min_visitors
+    )
     write_recommendations(frames, form, sys.stdout)
 
 
@@ -165,11 +184,13 @@ def plot(
     user: User = None,
     at: At = None,
     out: Annotated[Path | None, Option(metavar="FOLDER", help="By default RUN/plots.")] = None,
+    device: Device = None,
+    backend: Backend = None,
 ) -> None:
     """Draw the training and the learned curves as PNG files; with --user, one user's recommendations."""
     from fastpoi.plots import plot_run
 
-    for path in plot_run(fastpoi.load(run), user, at=at, out=out):
+    for path in plot_run(fastpoi.load(run, device, backend=backend), user, at=at, out=out):
         print(path)
 
 
@@ -193,5 +214,5 @@ def main() -> None:
     try:
         app(prog_name="fastpoi")
     except (InputError, OSError, MemoryError, UnicodeEncodeError) as error:
-        _notice(f"fastpoi: {'out of memory' if isinstance(error, MemoryError) else error}")
+        _notice(f"fastpoi: {'out of memory; use a smaller input' if type(error) is MemoryError else error}")
         sys.exit(1)

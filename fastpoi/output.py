@@ -1,5 +1,6 @@
 """Results as text: tables for people, and CSV, JSON and GeoJSON for programs."""
 
+import io
 import itertools
 import json
 from collections.abc import Iterable, Iterator
@@ -30,7 +31,7 @@ def table(rows: list[list[str]], right: Iterable[int] = ()) -> str:
 def evaluation_text(result: dict[str, Any]) -> str:
     told = ", told the target's time" if result["target_time"] else ""
     text = f"{result['model_name']}{told}; protocol {result['protocol']}; {result['split']} split; "
-    text += f"all {result['pois']:,} POIs ranked; ± one standard error\n"
+    text += f"all {result['pois']:,} POIs ranked, with no min_visitors; ± one standard error\n"
     text += "".join(f"{note}: {count:,}\n" for note, count in result["notes"].items())
     rows = []
     for title, part in (("all", result), ("returns", result["returns"]), ("first visits", result["first_visits"])):
@@ -52,7 +53,7 @@ def write_recommendations(frames: Iterator[pd.DataFrame], form: str, out: TextIO
                 name: spreadsheet_text(pa.array(frame[name], pa.string())).to_pylist()
                 for name in ("user", "poi", "category")
             }
-            out.write(frame.assign(**safe).to_csv(index=False, header=number == 0, lineterminator="\n"))
+            frame.assign(**safe).to_csv(_UnixLines(out), index=False, header=number == 0, lineterminator="\r\n")
     else:
         records = (record for frame in rounded for record in _records(frame))
         out.write("[" if form == "json" else '{"type": "FeatureCollection", "features": [')
@@ -61,13 +62,25 @@ def write_recommendations(frames: Iterator[pd.DataFrame], form: str, out: TextIO
         out.write("\n]\n" if form == "json" else "\n]}\n")
 
 
+class _UnixLines(io.StringIO):
+    """Takes off the carriage return that ends a row. Without it there, csv would not quote a cell that has one."""
+
+    def __init__(self, out: TextIO) -> None:
+        super().__init__()
+        self.out = out
+
+    def write(self, row: str) -> int:
+        return self.out.write(row.removesuffix("\r\n") + "\n")
+
+
 def _records(frame: pd.DataFrame) -> list[dict[str, Any]]:
     """With None for NaN, which JSON lacks."""
     return pa.Table.from_pandas(frame, preserve_index=False).to_pylist()
 
 
 def _feature(record: dict[str, Any]) -> dict[str, Any]:
-    point = {"type": "Point", "coordinates": [record.pop("longitude"), record.pop("latitude")]}
+    coordinates = [record.pop("longitude"), record.pop("latitude")]
+    point = None if None in coordinates else {"type": "Point", "coordinates": coordinates}
     return {"type": "Feature", "geometry": point, "properties": record}
 
 

@@ -97,12 +97,12 @@ def _sort_key(scores: tl.tensor, ids: tl.tensor) -> tl.tensor:
     return (tl.where(bits < 0, bits ^ _LAST_ID, bits).to(tl.int64) << 32) | (_LAST_ID - ids)
 
 
-@triton.jit(do_not_specialize_on_alignment=["bars"])
+@triton.jit(do_not_specialize_on_alignment=["thresholds"])
 def reduce_kernel(
     query: tl.tensor,
     operands: tl.tuple,
     cursors: tl.tensor,
-    bars: tl.tensor,
+    thresholds: tl.tensor,
     best: tl.tensor,
     lse: tl.tensor,
     counts: tl.tensor,
@@ -118,7 +118,7 @@ def reduce_kernel(
     rows, at = (numbers, real), numbers * tl.cdiv(total, length) + stretch
     opened = open_queries(operands, numbers, real, P)
     cursor = 0 if cursors is None else tl.load(cursors + at, mask=real, other=0)
-    bar = 0.0 if bars is None else load_along(bars + numbers, real, 1)
+    threshold = 0.0 if thresholds is None else load_along(thresholds + numbers, real, 1)
 
     peaks, above = tl.full([P.own, P.step], -INFINITY, tl.float32), tl.full([P.own, P.step], 0, tl.int32)
     softmax = empty_softmax(P)
@@ -129,7 +129,7 @@ def reduce_kernel(
         scores, cursor = _exclude(tl.where(present[None, :], scores, -INFINITY), operands, rows, first, cursor)
         peaks = tl.where(scores > peaks, scores, peaks)
         # "Not below", so that a NaN on either side counts against the target.
-        above += tl.where(scores < bar, 0, present[None, :].to(tl.int32))
+        above += tl.where(scores < threshold, 0, present[None, :].to(tl.int32))
         softmax = extend_softmax(softmax, scores * LOG2_E)[0]
     if best is not None:
         tl.store(best + at, _sort_key(tl.max(peaks, 1), stretch), mask=real)
@@ -210,16 +210,20 @@ def _scan_rows(call: Any, found: Any, rows: slice, length: int) -> None:
         start(stretch_kernel, at.numel(), arguments, plan, CATALOGUE_TILING)
         return out
 
-    bars = None if call.bars is None else call.bars[rows].contiguous()
+    thresholds = None if call.thresholds is None else call.thresholds[rows].contiguous()
     if call.targets is not None:  # clamped, because on CUDA nobody waits for their check
         targets, step = call.targets[rows, None].clamp(min=0), CATALOGUE_TILING.step
         tiles = score(operands._replace(exclude=None), targets - targets % step, step, torch.float32)
-        bars = tiles.gather(1, targets % step)
+        thresholds = tiles.gather(1, targets % step)
     best, lse, counts = (
         torch.empty_like(firsts, dtype=dtype) if wanted else None
-        for wanted, dtype in ((call.k, torch.int64), (call.logsumexp, torch.float32), (bars is not None, torch.int32))
+        for wanted, dtype in (
+            (call.k, torch.int64),
+            (call.logsumexp, torch.float32),
+            (thresholds is not None, torch.int32),
+        )
     )
-    arguments = query, operands, cursors(firsts), bars, best, lse, counts, conceal(length)
+    arguments = query, operands, cursors(firsts), thresholds, best, lse, counts, conceal(length)
     start(reduce_kernel, -(-len(query) // CATALOGUE_TILING.own) * firsts.shape[1], arguments, plan, CATALOGUE_TILING)
     if lse is not None:
         found.logsumexp[rows] = lse.logsumexp(1)

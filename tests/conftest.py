@@ -1,4 +1,6 @@
-"""The `backend` fixture. With no CUDA device, Triton's kernels run in its interpreter."""
+"""A small city with runs on it, and the `backend` fixture.
+
+With no CUDA device, Triton's kernels run in its interpreter."""
 
 import os
 import sys
@@ -66,3 +68,31 @@ def backend(request, monkeypatch, nan_buffers):
     torch.manual_seed(0)
     yield name
     _C.use_instruction_set(_C.instruction_sets()[0])
+
+
+@pytest.fixture(scope="session")
+def city():
+    from tests.cities import city_frame
+
+    return city_frame()
+
+
+@pytest.fixture(scope="session")
+def city_file(city, tmp_path_factory):
+    path = tmp_path_factory.mktemp("city") / "synthetic.csv"
+    city.to_csv(path, index=False)
+    return path
+
+
+@pytest.fixture(scope="session")
+def run(city, tmp_path_factory):
+    from tests.training.runs import train
+
+    return train(city, tmp_path_factory.mktemp("runs") / "plain", epochs=2)
+
+
+@pytest.fixture(scope="session")
+def timed_run(city, tmp_path_factory):
+    from tests.training.runs import train
+
+    return train(city, tmp_path_factory.mktemp("runs") / "timed", epochs=2, target_time=True)

@@ -48,6 +48,7 @@ def loaded_by(code):
 
 def test_help_starts_without_torch_and_the_modules_without_the_application():
     assert not loaded_by("from fastpoi.cli import app; app(['--help'])") & {"torch", "numpy", "pandas"}
+    assert "torch" not in loaded_by("from fastpoi.cli import inspect; inspect('tests/runs/formats/1/synthetic.csv')")
     assert not loaded_by("import fastpoi.nn") & {"pandas", "pyarrow", "triton", "matplotlib", "typer", "safetensors"}
 
 
@@ -85,6 +86,17 @@ def test_every_format_holds_the_same_recommendations(command, folder):
     assert "'" + FORMULA in {row["category"] for row in rows} and FORMULA not in {row["category"] for row in rows}
 
 
+def test_a_carriage_return_stays_in_its_cell_and_a_missing_place_is_no_point(command, tmp_path):
+    city_frame().drop(columns=["latitude", "longitude"]).assign(category="Cafe\r=1+1").to_parquet(
+        tmp_path / "city.parquet"
+    )
+    command("train", tmp_path / "city.parquet", "--out", tmp_path / "run", "--epochs", 1, *as_flags(SMALL))
+    words = "recommend", tmp_path / "run", "--all", "-k", 1, "--format"
+    text = command(*words, "csv")[1]
+    assert [row["category"] for row in csv.DictReader(io.StringIO(text, newline=""))] == ["Cafe\r=1+1"] * 30
+    assert "\r\n" not in text and json.loads(command(*words, "geojson")[1])["features"][0]["geometry"] is None
+
+
 def test_names_stay_text_in_the_terminal(command, folder):
     out = command("recommend", folder / "msan-plus", "--user", "007", "-k", 30)[1]
     assert "[bold]$\\bad{$\\x1b[2J" in out and "\x1b" not in out
@@ -116,6 +128,10 @@ def test_plots_are_pictures_inside_their_folder(command, folder, name, tmp_path)
         ("train city.csv --out new --seed 1 --set seed=2", "given twice"),
         ("train city.csv --out new --timezone Mars/Olympus", "time zone"),
         ("train city.csv --out city.csv/run", "city.csv"),
+        ("train city.csv --out new --backend fast", "backend is 'fast'"),
+        ("evaluate msan --backend fast", "backend is 'fast'"),
+        ("recommend msan --all --backend fast", "backend is 'fast'"),
+        ("plot msan --device tpu", "device is 'tpu'"),
         ("evaluate .", "not a run folder"),
         ("evaluate msan --split train", "choose test"),
         ("recommend msan", "exactly one"),

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from bench import report
-from fastpoi import cli
+from fastpoi import Config, cli
+from fastpoi.data.options import ReadOptions
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,6 +43,23 @@ def test_links_and_tables_are_current(page):
     assert report.filled(text) == text, "run `make report`"
 
 
-def test_every_setting_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES)
-    assert [name for name in vars(cli.fastpoi.Config()) if name not in manual] == []
+def settings_table(page, first_cell):
+    """Each setting that a table's first column names, with the other cells of its row and its index in them."""
+    table = (ROOT / "docs" / page).read_text().partition(f"| {first_cell} |")[2].partition("\n\n")[0]
+    rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines()[2:]]
+    return {name: (row[1:], i) for row in rows for i, name in enumerate(re.findall(r"`(\w+)`", row[0]))}
+
+
+def test_the_manual_has_every_setting_with_its_default():
+    listed = settings_table("models.md", "Setting")
+    configs = [Config(model=name) for name in ("msan-plus", "msan", "bilstm", "custom")]
+    assert listed.keys() == set().union(*(config.names() for config in configs)) - {"model", *ReadOptions.names()}
+    for name, (cells, index) in listed.items():
+        for config, cell in zip(configs, cells, strict=False):
+            values = (cell or cells[0]).replace("`", "").split(", ")
+            value = values[min(index, len(values) - 1)].replace(",", "")
+            assert (
+                value == "-" if name not in config.names() else Config(model=config.model, **{name: value}) == config
+            ), name
+    reading = set(re.findall(r"`(\w+)`|--set (\w+)=|--(\w+)", (ROOT / "docs" / "data.md").read_text()))
+    assert set(ReadOptions.names()) <= set(map("".join, reading))

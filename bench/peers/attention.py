@@ -56,22 +56,25 @@ def flex(
     """FlexAttention with the same learnable curves, as a function of q, k, v, time and distance."""
     n = seconds.shape[1]
     mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, n, n, device=seconds.device)
-    x, y, z = (plane.clone() for plane in points)
+    # As in our kernels: coordinates in units of the curve, a short series for the arc, and no logarithm.
+    radius = curves.EARTH_KM / units[1]
+    x, y, z = (plane * radius for plane in points)
     kernel = functools.partial(flex_attention, kernel_options=options)
     if seconds.is_cuda:
         kernel = torch.compile(kernel, dynamic=False)
 
     def lookup(values: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        # A learnable tensor may be indexed only once, so starts and slopes are apart.
-        last, start, slope = values.shape[1] - 1, values[:, :-1].contiguous(), values.diff()
-        if last == 1:  # the start adds the same to a whole row, which a softmax ignores
-            rise = slope[:, 0].contiguous()
-            return lambda head, scaled: rise[head] * scaled.clamp(max=1)
+        # A learnable tensor may be indexed only once, so intercepts and slopes are apart.
+        last, rise = values.shape[1] - 1, values.diff()
+        if last == 1:  # the intercept adds the same to a whole row, which a softmax ignores
+            only = rise[:, 0].contiguous()
+            return lambda head, position: only[head] * position.clamp(max=2)
+        intercept, slope = values[:, :-1] - rise, rise * 0.5 ** torch.arange(last, device=values.device)
 
-        def at(head: Tensor, scaled: Tensor) -> Tensor:
-            position = (1 + scaled).clamp(max=2.0**last)
-            low = position.log2().floor().clamp(max=last - 1)
-            return start[head, low.int()] + slope[head, low.int()] * (position * (-low).exp2() - 1)
+        def at(head: Tensor, position: Tensor) -> Tensor:
+            position = position.clamp(max=2.0**last * (1 - 2**-24))
+            segment = (position.view(torch.int32) >> 23) - 127  # the exponent, since knots double
+            return intercept[head, segment] + slope[head, segment] * position
 
         return at
 
@@ -79,9 +82,10 @@ def flex(
         of_time, of_distance, size = lookup(time), lookup(distance), q.shape[-1]
 
         def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-            far = curves.km((x[b, i], y[b, i], z[b, i]), (x[b, j], y[b, j], z[b, j]))
-            gap = (seconds[b, i] - seconds[b, j]).abs().float()
-            return score + of_time(h, gap / units[0]) + of_distance(h, far / units[1])
+            square = (x[b, i] - x[b, j]).square() + (y[b, i] - y[b, j]).square() + (z[b, i] - z[b, j]).square()
+            far = square * (square + 1e-30).rsqrt() * (1 + square * (1 / (24 * radius**2)))
+            gap = (seconds[b, i] - seconds[b, j]).float().abs()
+            return score + of_time(h, 1 + gap * (1 / units[0])) + of_distance(h, 1 + far)
 
         if size % 16:
             q, k, v = (functional.pad(part, (0, -size % 16)) for part in (q, k, v))

@@ -97,25 +97,27 @@ def _geography(encoder: nn.Module, tiles: Tensor) -> Tensor:
 
 def _catalogue(model: nn.Module, batch: dict[str, Any], rows: Tensor, query: Tensor, lookup: curves.Lookup) -> Tensor:
     vectors, ids = take(rows, batch["candidate_rows"]), batch["candidates"]
-    if model.places.composed:
-        vectors = take(vectors.sum(1), batch["candidate_places"])
+    if model.embedding.composed:
+        vectors = take(vectors.sum(1), batch["candidate_index"])
     scores = (vectors * query[:, None]).sum(-1)
-    if (curve := model.scorer.relation.curves().distance) is not None:
+    if (curve := model.head.scorer.relation.curves().distance) is not None:
         own = curves.prepare(ids[:1, 0], batch["anchors"])[1]
-        far = curves.km(own[..., None], model.scorer.points.view(torch.float32)[:, ids])
+        far = curves.km(own[..., None], model.head.scorer.points.view(torch.float32)[:, ids])
         scores = scores + lookup(curve.values, far[None] / curve.unit)[0, 0]
+    if model.head.prior is not None:
+        scores = scores + model.head.prior[ids]
     if model.config.loss == "bce":
         scores = scores - math.log(model.config.negatives)
     weights = batch["log_weights"]
     correction = (weights[:, 0], weights[:, 1:], ids[:, 1:] == ids[:, :1]) if model.config.loss == "softmax" else ()
-    return model.criterion(scores[:, 0], scores[:, 1:], *correction, mask=batch["counted"])  # itself plain PyTorch
+    return model.head.criterion(scores[:, 0], scores[:, 1:], *correction, mask=batch["counted"]).sum()  # plain PyTorch
 
 
 def _returns(
     head: nn.Module, x: Tensor, batch: dict[str, Any], padded: Padded, intervals: list[Any], lookup: curves.Lookup
 ) -> Tensor:
     x, heads, shares = head.norm(x), head.num_heads, []
-    content = functional.dropout(head.content(x), head.dropout, head.training).unflatten(1, (2, heads, -1))
+    content = head.dropout(head.content(x)).unflatten(1, (2, heads, -1))
     weights, gate = head.control(x).split([head.match_bias.numel(), heads + 1], 1)
     weights, gate = weights.unflatten(1, (heads, -1)) + head.match_bias, gate.float().log_softmax(1)
     for group, (gap, far) in zip(padded.groups, intervals, strict=True):
@@ -134,39 +136,41 @@ def _returns(
 
 def msan_loss(model: nn.Module, batch: dict[str, Any], rows: Tensor, padded: Padded, lookup: curves.Lookup) -> Tensor:
     """For msan and msan-plus."""
-    encoder, config = model.sequence_encoder, model.config
+    encoder, config = model.inputs, model.config
     intervals = [curves.intervals(padded.seconds[group], padded.points[:, group]) for group in padded.groups]
-    x = functional.dropout(encoder.poi_map(take(rows, batch["poi_rows"]).sum(1)), encoder.dropout, model.training)
-    x = x + take(encoder.time_map(model.times), batch["times"][:, 0])
+    x = encoder.dropout(encoder.poi_map(take(rows, batch["poi_rows"]).sum(1)))
+    x = x + take(encoder.time_map(encoder.times), batch["times"][:, 0])
     if encoder.features is not None:
         x = x + functional.embedding_bag(batch["features"], encoder.features, mode="sum")
     if encoder.geography is not None:
         x = x + take(_geography(encoder.geography, batch["tiles"]) / config.dim, batch["tile_of"][:, 0])
-    if model.intervals is not None:
-        shared = model.intervals(True)
+    if model.encoder.intervals is not None:
+        shared = model.encoder.intervals(True)
         by_time = [lookup(shared.time.values, gap.abs() / shared.time.unit) for gap, _ in intervals]
         biases = [
             part + lookup(shared.distance.values, far / shared.distance.unit)
             for part, (_, far) in zip(by_time, intervals, strict=True)
         ]
-    for layer in model.layers:
-        if model.intervals is None:
+    for layer in model.encoder.layers:
+        if model.encoder.intervals is None:
             biases = [_bias(lookup, layer.self_attn.relation.curves(), *pair) for pair in intervals]
         x = _causal_layer(layer, x, padded, biases)
     if config.return_heads:
-        poi = _catalogue(model, batch, rows, model.output(model.norm(take(x, batch["asking"]))), lookup)
-        return poi + _returns(model.return_head, x, batch, padded, intervals, lookup)
+        poi = _catalogue(model, batch, rows, model.head.output(model.head.norm(take(x, batch["asking"]))), lookup)
+        return poi + _returns(model.head.returns, x, batch, padded, intervals, lookup)
 
-    semantic, intention = model.semantic_encoder, 0
+    semantic, intention = model.intention.semantic_encoder, 0
     parents = take(semantic.parents, semantic.parent)
     categories = semantic.join(torch.cat([semantic.categories, parents], 1))
-    hours = take(semantic.time_map(model.times), batch["times"][:, 0])
-    for layer, table in zip(model.intention_module.layers, (parents, categories), strict=True):
+    hours = take(semantic.time_map(encoder.times), batch["times"][:, 0])
+    for layer, table in zip(model.intention.layers, (parents, categories), strict=True):
         inputs = hours + take(semantic.category_map(table), batch["categories"][:, 0])
         intention = intention + _causal_layer(layer, inputs, padded, by_time)
-    poi = _catalogue(model, batch, rows, model.output(model.norm(x)) + model.intention_output(intention), lookup)
+    poi = _catalogue(
+        model, batch, rows, model.head.output(model.head.norm(x)) + model.intention.output(intention), lookup
+    )
     scores = (take(categories, batch["category_candidates"]) * intention[:, None]).sum(-1)
-    task = model.intention_criterion(scores[:, 0], scores[:, 1:], batch["category_counted"])
+    task = model.intention.criterion(scores[:, 0], scores[:, 1:], batch["category_counted"])
     return config.poi_loss_weight * poi + (1 - config.poi_loss_weight) * task
 
 
@@ -188,5 +192,5 @@ def bilstm_loss(model: nn.Module, batch: dict[str, Any], rows: Tensor, padded: P
         wish = model.preference(torch.cat([summary, state[:, 0]], 1))
         share = (state * wish[:, None]).sum(-1).where(group.real, -torch.inf).softmax(-1)
         joined.append(torch.cat([(state * share[..., None]).sum(1) + summary, state[:, 0]], 1))
-    query = model.output(model.dropout(take(torch.cat(joined), batch["asking_row"]))).tanh()
+    query = model.output(model.dropout(take(torch.cat(joined), batch["prefix_of"]))).tanh()
     return _catalogue(model, batch, rows, query, lookup)

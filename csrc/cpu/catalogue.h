@@ -1,5 +1,5 @@
 // score[r, p] = query[r] . table[p] + bias[p] + curve(km(anchor[r], point[p])), reduced over all POIs to the top k,
-// the log-sum-exp, or the count at or above a bar. A task owns a block of rows, one a lane, and a stretch of POIs,
+// the log-sum-exp, or the count at or above a threshold. A task owns a block of rows, one a lane, and a stretch of POIs,
 // whose table rows it reads in place.
 
 constexpr int CATALOGUE_LANES = L == 16 ? 64 : 3 * L, CATALOGUE_POIS = 48;
@@ -52,7 +52,7 @@ private:
     Arc arc;
     int64_t first_row = 0;
 
-    // Not inlined: a target's own score and the scan must round alike, or the target could miss its own bar.
+    // Not inlined: a target's own score and the scan must round alike, or the target could miss its own threshold.
     template <bool Far>
     __attribute__((noinline)) void add_distance(int64_t first, int pois) {
         const Curve own_curve = curve;
@@ -111,7 +111,7 @@ void scan_catalogue(const Catalogue& c, int threads) {
             const int64_t begin = pois * stretch / stretches, end = pois * (stretch + 1) / stretches;
             t.start(row);
             const int width = t.width;
-            vf worst[VECTORS] = {}, bar[VECTORS] = {};
+            vf worst[VECTORS] = {}, threshold[VECTORS] = {};
             vi above[VECTORS] = {};
             RunningSoftmax softmax[VECTORS];
             for (RunningSoftmax& running : softmax) running.reset();
@@ -119,7 +119,7 @@ void scan_catalogue(const Catalogue& c, int threads) {
             for (int i = 0; i < width; i++) worst[i / L][i % L] = i < t.count ? -INFINITY : INFINITY;
             for (int i = 0; i < t.count; i++) {
                 if (c.targets) t.fill(c.targets[row + i], 1);
-                if (c.counts) bar[i / L][i % L] = c.targets ? t.tile[i] : c.bars[row + i];
+                if (c.counts) threshold[i / L][i % L] = c.targets ? t.tile[i] : c.thresholds[row + i];
                 for (int64_t e = 0; e < c.exclude.shape[1]; e++)
                     if (int64_t poi = c.exclude.at(row + i)[e]; poi >= begin && poi < end)
                         hidden.push_back(poi * CATALOGUE_LANES + i);
@@ -148,7 +148,7 @@ void scan_catalogue(const Catalogue& c, int threads) {
                     if (c.counts) {
                         // "Not below", so that a NaN on either side counts against the target.
                         vi total{};
-                        for (int j = 0; j < n; j++) total -= ~(load(scores + j * width) < bar[v]);
+                        for (int j = 0; j < n; j++) total -= ~(load(scores + j * width) < threshold[v]);
                         above[v] += total;
                     }
                     if (c.lse) {

@@ -24,7 +24,7 @@ class Checkins:
     poi: np.ndarray  # int32 [N]
     time: np.ndarray  # int64 [N] Unix seconds
     utc_offset_minutes: np.ndarray  # int16 [N]; local time is time + 60 * this
-    coords: np.ndarray  # float64 [N, 2] latitude and longitude, as each row gave them
+    coords: np.ndarray  # float64 [N, 2] latitude and longitude, as each row gave them; NaN for none
     category: np.ndarray  # int32 [N] index into categories, -1 for none
     user_ids: pa.Array  # [U] text
     poi_ids: pa.Array  # [P] text

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from fastpoi.data.checkins import Checkins
-from fastpoi.data.pois import poi_attributes
+from fastpoi.data.pairs import distinct_keys, split_keys
+from fastpoi.data.pois import borrow_coords, poi_attributes
 from fastpoi.data.protocols import Split
 
 
@@ -25,8 +26,13 @@ class Corpus:
     validation: np.ndarray
     test: np.ndarray
     poi_coords: np.ndarray  # float64 [P, 2]
+    poi_placed: np.ndarray  # bool [P]; the others' coordinates are borrowed, and are never shown
     poi_category: np.ndarray  # int32 [P], -1 for none
     category_parent: np.ndarray  # int32 [C], -1 for none
+    dropped_user: np.ndarray  # see Dropped
+    dropped_poi: np.ndarray
+    dropped_time: np.ndarray
+    dropped_user_ids: pa.Array
     user_ids: pa.Array
     poi_ids: pa.Array
     category_ids: pa.Array
@@ -34,9 +40,12 @@ class Corpus:
 
     @classmethod
     def build(cls, checkins: Checkins, split: Split) -> Corpus:
-        coords, category = poi_attributes(checkins, _training_rows(checkins.user_offsets, split.train_stop))
-        listed = checkins.categories
-        texts = (checkins.user_ids, checkins.poi_ids, listed.ids, listed.names)
+        training = _training_rows(checkins.user_offsets, split.train_stop)
+        coords, category = poi_attributes(checkins, training)
+        listed, placed = checkins.categories, ~np.isnan(coords[:, 0])
+        if not placed.all():
+            coords = borrow_coords(coords, _owners(checkins.user_offsets)[training], checkins.poi[training])
+        texts = (split.dropped.user_ids, checkins.user_ids, checkins.poi_ids, listed.ids, listed.names)
         return cls(
             checkins.user_offsets,
             checkins.poi,
@@ -46,8 +55,12 @@ class Corpus:
             split.validation,
             split.test,
             coords,
+            placed,
             category,
             listed.parent,
+            split.dropped.user,
+            split.dropped.poi,
+            split.dropped.time,
             *(pa.array(text, pa.large_string()) for text in texts),
         )
 
@@ -74,20 +87,31 @@ class Corpus:
         return np.bincount(self.visits()[1], minlength=self.pois)
 
     @cached_property
+    def poi_visitors(self) -> np.ndarray:
+        """[P] distinct visitors in all rows, held-out and dropped ones too. No model reads it."""
+        users, pois = _owners(self.user_offsets), self.poi
+        if len(self.dropped_poi):
+            users, pois = np.append(users, self.dropped_user), np.append(pois, self.dropped_poi)
+        keys = distinct_keys(users, pois)
+        return np.bincount(keys.astype(np.int32), minlength=self.pois)  # the lower halves
+
+    @cached_property
     def most_popular(self) -> np.ndarray:
         """[P] POIs, those with the most check-ins first."""
         return np.argsort(-self.poi_counts, kind="stable")
 
     def visits(self) -> tuple[np.ndarray, np.ndarray]:
         """The distinct pairs of user and POI."""
-        keys = np.repeat(np.arange(self.users) << 32, self.train_stop - self.user_offsets[:-1])
-        keys |= self.poi[_training_rows(self.user_offsets, self.train_stop)]
-        keys.sort()
-        keys = keys[np.diff(keys, prepend=-1) > 0]
-        return keys >> 32, keys & 0xFFFFFFFF
+        users = np.repeat(np.arange(self.users, dtype=np.int32), self.train_stop - self.user_offsets[:-1])
+        return split_keys(distinct_keys(users, self.poi[_training_rows(self.user_offsets, self.train_stop)]))
 
     def user_of(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.user_offsets, rows, "right") - 1
+
+    def take(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The rows' POIs, times, UTC offsets in minutes, coordinates and categories."""
+        poi = self.poi[rows]
+        return poi, self.time[rows], self.utc_offset_minutes[rows], self.poi_coords.take(poi, 0), self.poi_category[poi]
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """Every field as numbers. A text field becomes its UTF-8 bytes and their offsets."""
@@ -111,6 +135,10 @@ class Corpus:
                     len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text)
                 )
         return cls(**values)
+
+
+def _owners(user_offsets: np.ndarray) -> np.ndarray:
+    return np.repeat(np.arange(len(user_offsets) - 1, dtype=np.int32), np.diff(user_offsets))
 
 
 def _training_rows(user_offsets: np.ndarray, train_stop: np.ndarray) -> np.ndarray:

@@ -1,18 +1,32 @@
 """The evaluation protocols and the papers' filters."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from fastpoi.data.cells import Labels, used_labels
 from fastpoi.data.checkins import Checkins
+from fastpoi.data.options import SplitSettings
+from fastpoi.data.pairs import distinct_keys, find, pair_keys, split_keys
+from fastpoi.data.read.cells import Labels, used_labels
 from fastpoi.errors import InputError
 
-PROTOCOLS = ("last", "trajectory")
+_DEFAULTS = SplitSettings()
 _TRAJECTORY_MIN_CHECKINS = 10
 _TRAJECTORY_GAP_SECONDS = 24 * 3600
 _TRAJECTORY_MIN_LENGTH = 3
 _TRAJECTORY_CUTS = (0.8, 0.9)
+
+
+class Dropped(NamedTuple):
+    """First visits that a filter dropped, to POIs that remain. They still make a POI one that the user has visited."""
+
+    user: np.ndarray  # [D] in order; from U up for a user who was dropped
+    poi: np.ndarray
+    time: np.ndarray
+    user_ids: pa.Array  # of those from U up
 
 
 @dataclass(frozen=True)
@@ -22,6 +36,7 @@ class Split:
     train_stop: np.ndarray  # int64 [U]; rows user_offsets[u]:train_stop[u] are training
     validation: np.ndarray  # int64 target rows, sorted
     test: np.ndarray
+    dropped: Dropped
     notes: dict[str, int]  # what was dropped or set apart, in words, to its count; no zeros
 
 
@@ -57,36 +72,40 @@ def _counts(owner: np.ndarray, other: np.ndarray | None) -> np.ndarray:
     """For each row, its owner's number of rows, or of distinct values of `other`."""
     if other is None:
         return np.bincount(owner)[owner]
-    pairs = np.sort(owner.astype(np.int64) << 32 | other)
-    return np.bincount(pairs[np.append(True, pairs[1:] != pairs[:-1])] >> 32)[owner]
+    return np.bincount(split_keys(distinct_keys(owner, other))[0])[owner]
 
 
-def split_checkins(
-    checkins: Checkins,
-    protocol: str = "last",
-    *,
-    min_user_checkins: int = 0,
-    min_poi_checkins: int = 0,
-    min_user_pois: int = 0,
-    min_poi_users: int = 0,
-) -> tuple[Checkins, Split]:
+def split_checkins(checkins: Checkins, settings: SplitSettings = _DEFAULTS) -> tuple[Checkins, Split]:
     """Filter, renumber and split. Each filter runs once, those on POIs first, as in the papers."""
-    if protocol not in PROTOCOLS:
-        raise InputError(f"protocol is {protocol!r}; choose one of {', '.join(PROTOCOLS)}")
-    floor = _TRAJECTORY_MIN_CHECKINS if protocol == "trajectory" else 0
+    floor = _TRAJECTORY_MIN_CHECKINS if settings.protocol == "trajectory" else 0
     notes: dict[str, int] = {}
+    everything = checkins
     for owner, counted, least in (
-        ("POIs", "check-ins", max(min_poi_checkins, floor)),
-        ("POIs", "users", min_poi_users),
-        ("users", "check-ins", max(min_user_checkins, floor)),
-        ("users", "POIs", min_user_pois),
+        ("POIs", "check-ins", max(settings.min_poi_checkins, floor)),
+        ("POIs", "users", settings.min_poi_users),
+        ("users", "check-ins", max(settings.min_user_checkins, floor)),
+        ("users", "POIs", settings.min_user_pois),
     ):
         if least > 1:
             columns = {"POIs": checkins.poi, "users": _users(checkins)}
             enough = _counts(columns[owner], columns.get(counted)) >= least
             checkins = _keep(checkins, enough, f"{owner} of fewer than {least} {counted}", notes)
-    checkins, stop, validation, test = (_last if protocol == "last" else _trajectory)(checkins, notes)
-    return checkins, Split(stop, validation, test, {note: count for note, count in notes.items() if count})
+    checkins, stop, validation, test = (_last if settings.protocol == "last" else _trajectory)(checkins, notes)
+    counted_notes = {note: count for note, count in notes.items() if count}
+    return checkins, Split(stop, validation, test, _dropped(everything, checkins), counted_notes)
+
+
+def _dropped(everything: Checkins, kept: Checkins) -> Dropped:
+    if everything is kept:
+        return Dropped(np.zeros(0, np.int64), np.zeros(0, np.int64), kept.time[:0], kept.user_ids[:0])
+    gone = everything.user_ids.filter(pc.invert(pc.is_in(everything.user_ids, kept.user_ids)))
+    user = pc.index_in(everything.user_ids, pa.concat_arrays([kept.user_ids, gone])).to_numpy()[_users(everything)]
+    poi = pc.index_in(everything.poi_ids, kept.poi_ids).fill_null(-1).to_numpy()[everything.poi]
+    keys, first = np.unique(pair_keys(user[poi >= 0], poi[poi >= 0]), return_index=True)
+    kept_keys, kept_first = np.unique(pair_keys(_users(kept), kept.poi), return_index=True)
+    time, found = everything.time[poi >= 0][first], find(kept_keys, keys)
+    lost = (found < 0) | (kept.time[kept_first[found]] > time)
+    return Dropped(*split_keys(keys[lost]), time[lost], gone)
 
 
 def _last(checkins: Checkins, notes: dict[str, int]) -> tuple[Checkins, np.ndarray, np.ndarray, np.ndarray]:

@@ -1,6 +1,5 @@
 """A seeded synthetic city of any size."""
 
-import os
 from os import PathLike
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from fastpoi.errors import InputError
+from fastpoi.files import write_atomically
 
 MAX_POIS = 10_000_000
 MAX_USERS = 10_000_000
@@ -172,27 +172,24 @@ def _visit_the_rest(poi: np.ndarray, pois: int) -> None:
 
 def write_city(path: str | PathLike[str], pois: int, users: int, checkins: int, seed: int = 0) -> None:
     """Write a city as Parquet or CSV, by the suffix. The file appears whole or not at all."""
-    path = Path(path)
+    path = Path(path).expanduser()
     suffix = path.suffix.lower()
     if suffix not in (".parquet", ".csv"):
         raise InputError(f"{path}: the name must end in .parquet or .csv")
     if path.exists():
         raise InputError(f"{path} already exists; delete it, or choose another name")
     _check_sizes(pois, users, checkins, seed)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+
+    def write(draft: Path) -> None:
+        table = synthetic_city(pois, users, checkins, seed)
+        # As plain text: Parquet would store a whole dictionary of ids again with every group of rows.
+        schema = pa.schema([(f.name, pa.string() if pa.types.is_dictionary(f.type) else f.type) for f in table.schema])
+        with (pq.ParquetWriter if suffix == ".parquet" else pyarrow.csv.CSVWriter)(draft, schema) as writer:
+            for start in range(0, checkins, _CHUNK_ROWS):
+                writer.write_table(table.slice(start, _CHUNK_ROWS).cast(schema))
+
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            table = synthetic_city(pois, users, checkins, seed)
-            # As plain text: Parquet would store a whole dictionary of ids again with every group of rows.
-            plain = [(f.name, pa.string() if pa.types.is_dictionary(f.type) else f.type) for f in table.schema]
-            schema = pa.schema(plain)
-            with (pq.ParquetWriter if suffix == ".parquet" else pyarrow.csv.CSVWriter)(file, schema) as writer:
-                for start in range(0, checkins, _CHUNK_ROWS):
-                    writer.write_table(table.slice(start, _CHUNK_ROWS).cast(schema))
-        partial.replace(path)
+        write_atomically(path, write, private=False)
     except OSError as error:
         raise InputError(f"{path}: cannot be written: {error.strerror or error}") from None
-    finally:
-        if partial.exists():
-            partial.unlink()

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta, timezone, tzinfo
 import numpy as np
 import pandas as pd
 
+from fastpoi.data.pairs import pair_keys, split_keys
 from fastpoi.data.text import quoted
 from fastpoi.errors import InputError
 
@@ -72,3 +73,20 @@ def zone_offsets(zone: str | tzinfo, seconds: np.ndarray, *, wall_clock: bool = 
     local = (m.replace(tzinfo=zone) if wall_clock else m.replace(tzinfo=UTC).astimezone(zone) for m in moments)
     minutes = [(moment.utcoffset() or timedelta()) // timedelta(minutes=1) for moment in local]
     return np.array(minutes, np.int16)[index].reshape(np.shape(seconds))
+
+
+def local_offsets(coords: np.ndarray, seconds: np.ndarray, wall_clock: np.ndarray | bool = False) -> np.ndarray:
+    """`zone_offsets` [N] of the zone at each of `coords` [N, 2]."""
+    from tzfpy import get_tz
+
+    steps = np.rint((coords + np.array([90, 180])) * 1000).astype(np.int64)  # of about 100 m
+    index, spots = pd.factorize(pair_keys(steps[:, 0], steps[:, 1]))
+    north, east = (part.tolist() for part in split_keys(spots))
+    found = [get_tz(x / 1000 - 180, y / 1000 - 90) or "UTC" for y, x in zip(north, east, strict=True)]
+    names, zone = np.unique(np.array(found, str), return_inverse=True)
+    kind, offsets = (2 * zone.astype(np.int16))[index] + wall_clock, np.zeros(len(seconds), np.int16)
+    order = np.argsort(kind, kind="stable")
+    for own, rows in enumerate(np.split(order, np.cumsum(np.bincount(kind))[:-1])):
+        if len(rows):
+            offsets[rows] = zone_offsets(zoneinfo.ZoneInfo(names[own // 2]), seconds[rows], wall_clock=bool(own % 2))
+    return offsets

@@ -1,4 +1,4 @@
-"""RecTools' SASRec with time and distance curves in its attention, and the weighted sampler. For RecTools 0.19.
+"""RecTools' SASRec with time and distance curves, and NextPOIHead or the weighted sampler. For RecTools 0.19.
 
 Places travel as two extra columns of the interactions. So they follow RecTools' remapping of item ids, and the
 model's config holds only the columns' names, which serialise where arrays would not.
@@ -19,13 +19,20 @@ from rectools.models.nn.transformers.negative_sampler import TransformerNegative
 from rectools.models.nn.transformers.sasrec import SASRecDataPreparator, SASRecTransformerLayers
 from rectools.models.nn.transformers.similarity import DistanceSimilarityModule
 from torch import Tensor
+from torch.nn import functional
 
+from fastpoi.data.pairs import ragged
 from fastpoi.integrations import CURVE_SETTINGS
-from fastpoi.nn import NegativeSampler, RelationAttention, RelationBias
-from fastpoi.ops.rows import row_scores
+from fastpoi.nn import NegativeSampler, NextPOIHead, RelationAttention, RelationBias
+from fastpoi.nn.functional import row_scores
 from fastpoi.ops.trajectory import Trajectory
 
 _SECONDS = "fastpoi_seconds"
+
+
+def next_poi_sasrec(coord_columns: tuple[str, str] | None = ("latitude", "longitude"), **settings: Any) -> SASRecModel:
+    """`trajectory_sasrec` with NextPOIHead for its loss and its scores. `lightning_module_kwargs` go to the head."""
+    return trajectory_sasrec(coord_columns, "next-poi", lightning_module_type=HeadLightningModule, **settings)
 
 
 def trajectory_sasrec(
@@ -94,17 +101,26 @@ class TrajectoryPreparator(SASRecDataPreparator):
     def process_dataset_train(self, dataset: Dataset) -> None:
         self._require_columns(dataset)
         super().process_dataset_train(dataset)
-        _add_seconds(self.train_dataset.interactions.df)
+        self._complete(self.train_dataset.interactions.df)
         if self.val_interactions is not None:
-            _add_seconds(self.val_interactions)
+            self._complete(self.val_interactions)
         if isinstance(self.negative_sampler, WeightedSampler):
             self.negative_sampler.fit(self.train_dataset.interactions.df, self.coord_columns, self.n_item_extra_tokens)
 
     def transform_dataset_u2i(self, dataset: Dataset, *args: Any, **kwargs: Any) -> Dataset:
         self._require_columns(dataset)
         transformed = super().transform_dataset_u2i(dataset, *args, **kwargs)
-        _add_seconds(transformed.interactions.df)
+        self._complete(transformed.interactions.df)
         return transformed
+
+    def _complete(self, interactions: pd.DataFrame) -> None:
+        """Add Unix seconds. A check-in with no coordinates borrows its user's last ones, or else the median."""
+        interactions[_SECONDS] = interactions[Columns.Datetime].to_numpy("datetime64[s]").astype(np.int64)
+        coords = interactions[self.coord_columns]
+        if coords.isna().any(axis=None):
+            order = np.argsort(interactions[_SECONDS].to_numpy(), kind="stable")
+            earlier = coords.iloc[order].groupby(interactions[Columns.User].to_numpy()[order]).ffill()
+            interactions[self.coord_columns] = earlier.fillna(coords.median()).fillna(0).to_numpy()[np.argsort(order)]
 
     def _require_columns(self, dataset: Dataset) -> None:
         if missing := [name for name in self.coord_columns if name not in dataset.interactions.df]:
@@ -134,8 +150,8 @@ class TrajectoryPreparator(SASRecDataPreparator):
         return {"times": visits[..., 0].long()} | ({"coords": visits[..., 1:]} if self.coord_columns else {})
 
 
-def _add_seconds(interactions: pd.DataFrame) -> None:
-    interactions[_SECONDS] = interactions[Columns.Datetime].to_numpy("datetime64[s]").astype(np.int64)
+def _trajectory(batch: dict[str, Tensor]) -> Trajectory:
+    return Trajectory(batch["times"], batch.get("coords"), batch["x"] != 0)
 
 
 class TrajectoryLayers(SASRecTransformerLayers):
@@ -152,7 +168,7 @@ class TrajectoryLayers(SASRecTransformerLayers):
     ) -> Tensor:
         if attn_mask is None:
             raise ValueError("use_causal_attn is False, but these layers are causal; leave it True")
-        trajectory = Trajectory(batch["times"], batch.get("coords"), timeline_mask[..., 0])
+        trajectory = _trajectory(batch)
         for block in self.transformer_blocks:
             query = block.q_layer_norm(seqs)
             seqs = block.ff_layer_norm(query + block.multi_head_attn(seqs, trajectory, query=query))
@@ -169,7 +185,7 @@ class FusedSimilarity(DistanceSimilarityModule):
 
 
 class CorrectedLightningModule(TransformerLightningModule):
-    """Corrects sampled softmax for the sampler's weights, and keeps RecTools' initialisation off the curves."""
+    """Corrects sampled softmax for the sampler's weights, and keeps RecTools' initialisation off our weights."""
 
     def get_batch_logits(self, batch: dict[str, Tensor]) -> Tensor:
         # RecTools leaves accidental hits among the negatives, which gives SampledSoftmaxLoss's gradient.
@@ -177,8 +193,77 @@ class CorrectedLightningModule(TransformerLightningModule):
         return logits - batch.get("log_weight", 0) if self.loss == "sampled_softmax" else logits
 
     def _xavier_normal_init(self) -> None:
-        relations = [module for module in self.modules() if isinstance(module, RelationBias)]
-        curves = [(values, values.detach().clone()) for relation in relations for values in relation.parameters()]
+        ours = [module for module in self.modules() if isinstance(module, RelationBias | NextPOIHead)]
+        kept = [(values, values.detach().clone()) for module in ours for values in module.parameters()]
         super()._xavier_normal_init()
-        for values, start in curves:
-            values.detach().copy_(start)
+        for values, initial in kept:
+            values.detach().copy_(initial)
+
+
+class HeadLightningModule(CorrectedLightningModule):
+    """Trains and recommends through NextPOIHead. A checkpoint carries the POIs, since loading has no dataset."""
+
+    def __init__(self, torch_model: Any, data_preparator: TrajectoryPreparator, **kwargs: Any) -> None:
+        super().__init__(torch_model=torch_model, data_preparator=data_preparator, **kwargs)
+        self.first_id = data_preparator.n_item_extra_tokens
+        self.pois: dict[str, Any] = {}
+        if (dataset := getattr(data_preparator, "train_dataset", None)) is not None:
+            items, columns = dataset.interactions.df.groupby(Columns.Item), data_preparator.coord_columns
+            ids = np.arange(self.first_id, data_preparator.item_id_map.size)
+            counts = items[Columns.User].nunique().reindex(ids, fill_value=0).to_numpy()
+            coords = torch.tensor(items[columns].median().reindex(ids).ffill().bfill().to_numpy()) if columns else None
+            self._add_head({"coords": coords, "counts": torch.tensor(counts)})
+
+    def _add_head(self, pois: dict[str, Any]) -> None:
+        self.pois, options = pois, self.model_config["lightning_module_kwargs"] or {}
+        self.torch_model.head = NextPOIHead(self.model_config["n_factors"], **pois | options)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["fastpoi_pois"] = self.pois
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not self.pois:
+            self._add_head(checkpoint["fastpoi_pois"])
+
+    def _inputs(self, batch: dict[str, Tensor], item_embs: Tensor) -> tuple[Tensor, Tensor, Trajectory]:
+        return self.torch_model.encode_sessions(batch, item_embs), batch["x"] - self.first_id, _trajectory(batch)
+
+    def _calc_custom_loss(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
+        # Validation has a target for the last slot only.
+        targets, weights = (
+            functional.pad(batch[name], (batch["x"].shape[1] - batch[name].shape[1], 0)) for name in ("y", "yw")
+        )
+        inputs = self._inputs(batch, self.torch_model.item_model.get_all_embeddings())
+        return self.torch_model.head(*inputs, targets - self.first_id, weights=weights)
+
+    def _calc_custom_loss_outputs(self, batch: dict[str, Tensor], batch_idx: int) -> dict[str, Tensor]:
+        return {"loss": self._calc_custom_loss(batch, batch_idx)}
+
+    @torch.no_grad()
+    def _recommend_u2i(
+        self,
+        user_ids: np.ndarray,
+        recommend_dataloader: Any,
+        sorted_item_ids_to_recommend: np.ndarray,
+        k: int,
+        dataset: Dataset,
+        filter_viewed: bool,
+        torch_device: str | None,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The loader's rows are the dataset's users in order."""
+        self._prepare_for_inference(torch_device)
+        head, item_embs = self.torch_model.head, self.torch_model.item_model.get_all_embeddings()
+        catalogue = head.catalogue(
+            np.isin(self.first_id + np.arange(head.embedding.pois), sorted_item_ids_to_recommend)
+        )
+        viewed, found, done = dataset.get_user_item_matrix(include_weights=False, include_warm_items=True), [], 0
+        for batch in recommend_dataloader:
+            rows, exclude = len(batch["x"]), None
+            if filter_viewed:
+                user, item = viewed[done : done + rows].nonzero()
+                exclude = torch.from_numpy(ragged(user, item - self.first_id, rows, -1))
+            inputs = self._inputs({name: x.to(item_embs.device) for name, x in batch.items()}, item_embs)
+            found.append(head.topk(*inputs, min(k, head.embedding.pois), exclude=exclude, catalogue=catalogue))
+            done += rows
+        scores, ids = (torch.cat(parts).cpu().numpy()[user_ids] for parts in zip(*found, strict=True))
+        return user_ids[np.nonzero(ids >= 0)[0]], ids[ids >= 0] + self.first_id, scores[ids >= 0]

@@ -5,6 +5,7 @@ from fastpoi.nn.bias import RelationBias
 from fastpoi.nn.catalogue import CatalogueScorer
 from fastpoi.nn.encoder import IntervalEncoderLayer
 from fastpoi.nn.geography import GeographyEncoder
+from fastpoi.nn.head import NextPOIHead
 from fastpoi.nn.losses import BinaryCrossEntropyLoss, BPRLoss, BPRMaxLoss, SampledSoftmaxLoss
 from fastpoi.nn.returns import ReturnHead
 from fastpoi.nn.sampler import NegativeSampler
@@ -17,6 +18,7 @@ __all__ = [
     "GeographyEncoder",
     "IntervalEncoderLayer",
     "NegativeSampler",
+    "NextPOIHead",
     "RelationAttention",
     "RelationBias",
     "ReturnHead",

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from fastpoi.nn.bias import RelationBias, has_coords
+from fastpoi.nn.functional import fusable_norm, linear
 from fastpoi.ops.attention import relation_attention
 from fastpoi.ops.curves import Curves
 from fastpoi.ops.dense import dense
 from fastpoi.ops.trajectory import Trajectory
 
 
-def clear_padding(name: str, x: Tensor, trajectory: Trajectory, size: int) -> Tensor:
+def clear_padding(name: str, x: Tensor, trajectory: Trajectory, size: int | None) -> Tensor:
     """`x` with zeros at padding. A product with the mask would let a NaN there reach the weights' gradients."""
     has_coords(trajectory)
+    size = size or x.shape[-1]
     if x.shape != (*trajectory.shape, size) or x.device != trajectory.device:
         raise ValueError(
             f"{name} is {list(x.shape)} on {x.device}; its trajectory and the module call for "
@@ -82,27 +84,29 @@ class RelationAttention(nn.Module):
         *,
         query: Tensor | None = None,
         query_trajectory: Trajectory | None = None,
+        curves: Curves | None = None,
     ) -> Tensor:
         """`x` is [B, n, d] or packed [total, d], and gives the keys and values. Padded rows come out zero.
 
-        `query` is `x` by default, and `query_trajectory` is `trajectory`.
+        `query` is `x` by default, and `query_trajectory` is `trajectory`. `curves` replace the module's own.
         """
         own = trajectory if query_trajectory is None else query_trajectory
         x = clear_padding("x", x, trajectory, self.embed_dim)
         if query is not None or query_trajectory is not None:
             query = clear_padding("query", x if query is None else query, own, self.embed_dim)
         q, k, v = self.project(x, query)
-        mixed = self.mix(q, k, v, trajectory, query_trajectory)
-        return clear_padding("the output", dense(mixed, self.out_proj.weight, self.out_proj.bias), own, self.embed_dim)
+        mixed = self.mix(q, k, v, trajectory, query_trajectory, curves)
+        return clear_padding("the output", linear(mixed, self.out_proj), own, self.embed_dim)
 
-    def project(self, x: Tensor, query: Tensor | None = None, norm: nn.LayerNorm | None = None) -> tuple[Tensor, ...]:
-        """Queries, keys and values [..., H, d / H], of `norm(x)` if a norm is given."""
+    def project(self, x: Tensor, query: Tensor | None = None, norm: nn.Module | None = None) -> tuple[Tensor, ...]:
+        """Queries, keys and values [..., H, d / H], of `x` and `query`, or of `norm(x)` alone."""
         weight, bias, size = self.in_proj_weight, self.in_proj_bias, self.embed_dim
         heads = (self.num_heads, size // self.num_heads)
         if query is None:
-            return dense(x, weight, bias, norm=norm).unflatten(-1, (3, *heads)).unbind(-3)
-        q = dense(query, weight[:size], None if bias is None else bias[:size], norm=norm)
-        kv = dense(x, weight[size:], None if bias is None else bias[size:], norm=norm)
+            x, own_norm = fusable_norm(x, norm)
+            return dense(x, weight, bias, norm=own_norm).unflatten(-1, (3, *heads)).unbind(-3)
+        q = dense(query, weight[:size], None if bias is None else bias[:size])
+        kv = dense(x, weight[size:], None if bias is None else bias[size:])
         return q.unflatten(-1, heads), *kv.unflatten(-1, (2, *heads)).unbind(-3)
 
     def mix(
@@ -115,10 +119,9 @@ class RelationAttention(nn.Module):
         curves: Curves | None = None,
     ) -> Tensor:
         """The heads' outputs [..., d], before the output projection."""
-        if curves is None:
-            curves = self.relation.curves(trajectory.has_coords)
+        time, distance, daily = self.relation(trajectory, dense=False) if curves is None else curves
         if not trajectory.is_packed:
             q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         dropout_p = self.dropout if self.training else 0.0
-        out = relation_attention(q, k, v, trajectory, *curves, query_trajectory, self.causal, dropout_p)
+        out = relation_attention(q, k, v, trajectory, time, distance, daily, query_trajectory, self.causal, dropout_p)
         return (out if trajectory.is_packed else out.transpose(1, 2)).flatten(-2)

@@ -1,6 +1,7 @@
 """The module that owns the curves."""
 
 import math
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -68,15 +69,23 @@ class RelationBias(nn.Module):
     def _scaled(self, values: Tensor | None) -> Tensor | None:
         return values if values is None or self.gain == 1 else self.gain * values
 
-    def forward(self, trajectory: Trajectory, query_trajectory: Trajectory | None = None) -> Tensor:
-        """The dense [B, H, n_q, n] bias: not causal, and zero at padding."""
-        return relation_bias(trajectory, *self.curves(has_coords(trajectory)), query_trajectory)
+    def forward(
+        self, trajectory: Trajectory | None = None, query_trajectory: Trajectory | None = None, *, dense: bool = True
+    ) -> Any:
+        """The dense [B, H, n_q, n] bias: not causal, and zero at padding.
+
+        Without `dense` it is the `curves`, which layers ask for in this way so that hooks and pruning apply.
+        """
+        if trajectory is None and not dense:
+            return self.curves()
+        curves = self.curves(has_coords(trajectory))
+        return relation_bias(cast(Trajectory, trajectory), *curves, query_trajectory) if dense else curves
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={list(values.shape)}" for name, values in self.named_parameters())
 
 
-def has_coords(trajectory: Trajectory) -> bool:
+def has_coords(trajectory: object) -> bool:
     if not isinstance(trajectory, Trajectory):
         raise TypeError(f"trajectory is a {type(trajectory).__name__}; pass Trajectory(times, coords)")
     return trajectory.has_coords

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from fastpoi.nn.attention import RelationAttention, clear_padding
 from fastpoi.nn.bias import RelationBias
+from fastpoi.nn.functional import is_plain, linear
 from fastpoi.ops.curves import Curves
-from fastpoi.ops.dense import dense
 from fastpoi.ops.trajectory import Trajectory
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": functional.relu, "gelu": functional.gelu}
@@ -63,6 +63,11 @@ class IntervalEncoderLayer(nn.Module):
         self.activation = _ACTIVATIONS[activation] if isinstance(activation, str) else activation
         self.norm_first = norm_first
 
+    @property
+    def embed_dim(self) -> int | None:
+        """None where `self_attn` was replaced by a module that does not say."""
+        return getattr(self.self_attn, "embed_dim", None)
+
     @classmethod
     def from_torch(
         cls, module: nn.TransformerEncoderLayer, *, causal: bool = True, relation: RelationBias | None = None
@@ -78,28 +83,25 @@ class IntervalEncoderLayer(nn.Module):
 
     def forward(self, x: Tensor, trajectory: Trajectory, *, curves: Curves | None = None) -> Tensor:
         """`x` is [B, n, d] or packed [total, d]; padded rows come out zero. `curves` replace the layer's own."""
-        attention = self.self_attn
-        x = clear_padding("x", x, trajectory, attention.embed_dim)
-        q, k, v = attention.project(x, norm=self.norm1 if self.norm_first else None)
-        x = self._add(x, attention.mix(q, k, v, trajectory, curves=curves), attention.out_proj, self.dropout1)
-        if not self.norm_first:
-            x = self.norm1(x)
-        x = self._add(x, self.expand(x), self.linear2, self.dropout2)
-        if not self.norm_first:
-            x = self.norm2(x)
-        return clear_padding("the output", x, trajectory, attention.embed_dim)
+        x = self.attend(clear_padding("x", x, trajectory, self.embed_dim), trajectory, curves)
+        x = linear(self.expand(x), self.linear2, dropout=self.dropout2, residual=x)
+        return clear_padding("the output", x if self.norm_first else self.norm2(x), trajectory, self.embed_dim)
+
+    def attend(self, x: Tensor, trajectory: Trajectory, curves: Curves | None = None) -> Tensor:
+        """The attention block, with its residual and its norm."""
+        attention, norm = self.self_attn, self.norm1 if self.norm_first else None
+        if is_plain(attention, RelationAttention):
+            q, k, v = attention.project(x, norm=norm)
+            mixed = attention.mix(q, k, v, trajectory, curves=curves)
+            x = linear(mixed, attention.out_proj, dropout=self.dropout1, residual=x)
+        else:
+            given = {} if curves is None else {"curves": curves}
+            x = x + self.dropout1(attention(x if norm is None else norm(x), trajectory, **given))
+        return x if self.norm_first else self.norm1(x)
 
     def expand(self, x: Tensor) -> Tensor:
         """The feed-forward network's hidden layer."""
-        norm, linear = self.norm2 if self.norm_first else None, self.linear1
-        if self.activation is functional.relu or isinstance(self.activation, nn.ReLU):
-            return dense(x, linear.weight, linear.bias, norm=norm, relu=True, dropout_p=_rate(self.dropout))
-        return self.dropout(self.activation(dense(x, linear.weight, linear.bias, norm=norm)))
-
-    @staticmethod
-    def _add(x: Tensor, hidden: Tensor, linear: nn.Linear, dropout: nn.Dropout) -> Tensor:
-        return dense(hidden, linear.weight, linear.bias, dropout_p=_rate(dropout), residual=x)
-
-
-def _rate(dropout: nn.Dropout) -> float:
-    return dropout.p if dropout.training else 0.0
+        norm = self.norm2 if self.norm_first else None
+        if self.activation is functional.relu or is_plain(self.activation, nn.ReLU):
+            return linear(x, self.linear1, norm=norm, relu=True, dropout=self.dropout)
+        return self.dropout(self.activation(linear(x, self.linear1, norm=norm)))

@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from fastpoi.nn.bias import RelationBias
 from fastpoi.nn.encoder import IntervalEncoderLayer
-from fastpoi.ops.dense import dense
+from fastpoi.nn.functional import is_plain, linear, row_sums
 from fastpoi.ops.operator import Operator
-from fastpoi.ops.rows import row_sums
 from fastpoi.ops.trajectory import Trajectory, require_degrees
 
 MAX_LEVEL = 30
@@ -96,14 +95,18 @@ class GeographyEncoder(nn.Module):
         x = row_sums(torch.cat([self.grams, self.positions]), ids.flatten(0, 1))
         offsets = torch.arange(tiles.shape[0] + 1, device=tiles.device) * count
         unordered = Trajectory.packed(torch.zeros_like(grams).flatten(), None, offsets, count)
-        for layer in self.layers[:-1]:
+        *others, last = self.layers
+        for layer in others:
             x = layer(x, unordered)
-
+        pool = offsets[:-1, None] + position
+        if not (
+            is_plain(last, IntervalEncoderLayer)
+            and is_plain(last.linear2, nn.Linear)
+            and is_plain(last.dropout2, nn.Dropout)
+        ):
+            return row_sums(last(x, unordered), pool) / count
         # The mean commutes with the last layer's final linear map, which then runs once a tile, not once a gram.
-        last = self.get_submodule(f"layers.{len(self.layers) - 1}")
         assert isinstance(last, IntervalEncoderLayer)
-        attention, pool = last.self_attn, (offsets[:-1, None] + position)
-        q, k, v = attention.project(x, norm=last.norm1)
-        x = dense(attention.mix(q, k, v, unordered), attention.out_proj.weight, attention.out_proj.bias, residual=x)
+        x = last.attend(x, unordered)
         hidden, x = row_sums(last.expand(x), pool) / count, row_sums(x, pool) / count
-        return dense(hidden, last.linear2.weight, last.linear2.bias, residual=x)
+        return linear(hidden, last.linear2, dropout=last.dropout2, residual=x)

@@ -1,11 +1,11 @@
-"""A head that predicts returns to the user's own places."""
+"""A head that predicts returns to the user's own POIs."""
 
 import torch
 from torch import Tensor, nn
 
 from fastpoi.nn.bias import RelationBias
+from fastpoi.nn.functional import fusable_norm, linear
 from fastpoi.ops.curves import MAX_KNOTS
-from fastpoi.ops.dense import dense
 from fastpoi.ops.returns import ReturnInputs, pair_scores, return_log_share
 from fastpoi.ops.trajectory import Trajectory
 
@@ -16,20 +16,27 @@ class ReturnHead(nn.Module):
     Each head scores a past check-in by a small content term, by curves over time gap, distance, time-of-day gap and
     steps back, and by `num_matches` flags whose weights the query sets. A flag is raised where the query's code
     equals the key's: for "followed the current POI", pass each check-in's POI and each one's predecessor.
-    A gate shares the probability between the heads and "somewhere new".
+    A gate shares the probability between the heads and "somewhere new". `gain` is RelationBias's.
     """
 
     def __init__(
-        self, embed_dim: int, num_heads: int, num_matches: int, head_dim: int = 16, dropout: float = 0.0
+        self,
+        embed_dim: int,
+        num_heads: int,
+        num_matches: int,
+        head_dim: int = 16,
+        dropout: float = 0.0,
+        *,
+        gain: float = 1.0,
     ) -> None:
         super().__init__()
-        self.num_heads, self.dropout = num_heads, dropout
+        self.num_heads, self.gain, self.dropout = num_heads, gain, nn.Dropout(dropout)
         self.norm = nn.LayerNorm(embed_dim)
         self.content = nn.Linear(embed_dim, 2 * num_heads * head_dim)
         self.control = nn.Linear(embed_dim, num_heads * num_matches + num_heads + 1)
-        self.relation = RelationBias(num_heads, daily=True, cumulative=True)
+        self.relation = RelationBias(num_heads, daily=True, gain=gain, cumulative=True)
         # The heads start with different memories, or they would stay alike.
-        self.steps = nn.Parameter(-torch.linspace(0, 0.7, num_heads)[:, None] * torch.arange(MAX_KNOTS))
+        self.steps = nn.Parameter(-torch.linspace(0, 0.7, num_heads)[:, None] * torch.arange(MAX_KNOTS) / gain)
         self.match_bias = nn.Parameter(torch.zeros(num_heads, num_matches))
         with torch.no_grad():
             self.content.weight.mul_(0.3)
@@ -65,16 +72,14 @@ class ReturnHead(nn.Module):
     def _inputs(
         self, x: Tensor, trajectory: Trajectory, codes: Tensor, query_trajectory: Trajectory | None
     ) -> tuple[ReturnInputs, Tensor]:
-        heads, dropout_p = self.num_heads, self.dropout if self.training else 0.0
-        content = dense(x, self.content.weight, self.content.bias, norm=self.norm, dropout_p=dropout_p)
-        q, k = content.unflatten(1, (2, heads, -1)).unbind(1)
-        bias = self.control.bias + nn.functional.pad(self.match_bias.flatten(), (0, heads + 1))
-        weights, gate = dense(x, self.control.weight, bias, norm=self.norm).split(
-            [self.match_bias.numel(), heads + 1], 1
-        )
+        heads, (x, norm) = self.num_heads, fusable_norm(x, self.norm)
+        q, k = linear(x, self.content, norm=norm, dropout=self.dropout).unflatten(1, (2, heads, -1)).unbind(1)
+        weights, gate = linear(x, self.control, norm=norm).split([self.match_bias.numel(), heads + 1], 1)
+        weights = weights.unflatten(1, (heads, -1)) + self._scaled(self.match_bias).to(weights.dtype)
         queries = trajectory if query_trajectory is None else query_trajectory
-        curves = self.relation.curves(trajectory.has_coords)
-        inputs = ReturnInputs(
-            q, k, weights.unflatten(1, (heads, -1)), codes[0], codes[1], trajectory, queries, curves, self.steps
-        )
-        return inputs, gate.to(self.steps.dtype).log_softmax(1)
+        curves, steps = self.relation(trajectory, dense=False), self._scaled(self.steps)
+        inputs = ReturnInputs(q, k, weights, codes[0], codes[1], trajectory, queries, curves, steps)
+        return inputs, gate.to(torch.promote_types(gate.dtype, torch.float32)).log_softmax(1)
+
+    def _scaled(self, values: Tensor) -> Tensor:
+        return values if self.gain == 1 else self.gain * values

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fastpoi import _C
+from fastpoi.data.pairs import distinct_keys
+from fastpoi.ops.operator import uncompiled
 from fastpoi.ops.trajectory import require_degrees, unit_vectors
 
 MAX_IDS = 2**31 - 2
@@ -33,14 +35,13 @@ def _visit_keys(visited: tuple[Any, Any] | None, pois: int) -> Tensor:
     """Sorted, distinct user * 2**32 + poi."""
     if visited is None:
         return torch.zeros(0, dtype=torch.int64)
-    users, places = (_ids("visited", torch.as_tensor(ids)) if len(ids) else np.zeros(0, np.int64) for ids in visited)
-    if users.shape != places.shape:
-        raise ValueError(f"visited has {len(users)} user ids and {len(places)} POI ids; pass one of each a visit")
-    for name, ids, stop in (("user", users, MAX_IDS + 1), ("POI", places, pois)):
+    users, visits = (_ids("visited", torch.as_tensor(ids)) if len(ids) else np.zeros(0, np.int64) for ids in visited)
+    if users.shape != visits.shape:
+        raise ValueError(f"visited has {len(users)} user ids and {len(visits)} POI ids; pass one of each a visit")
+    for name, ids, stop in (("user", users, MAX_IDS + 1), ("POI", visits, pois)):
         if ((ids < 0) | (ids >= stop)).any():
             raise ValueError(f"visited has a {name} id outside 0 to {stop - 1}")
-    keys = np.sort(users << 32 | places)
-    return torch.from_numpy(keys[np.diff(keys, prepend=-1) > 0])
+    return torch.from_numpy(distinct_keys(users, visits))
 
 
 class NegativeSampler(nn.Module):
@@ -103,7 +104,7 @@ class NegativeSampler(nn.Module):
             torch.get_num_threads(),
         )
 
-    @torch._disable_dynamo
+    @uncompiled
     def forward(
         self,
         anchors: Tensor,
@@ -113,7 +114,7 @@ class NegativeSampler(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """POI ids and their `log_weight`, both of shape anchors.shape + (num_negatives,).
 
-        `users` has the anchors' shape, or 1 in places. The seed comes from `generator`, or from torch's default.
+        `users` has the anchors' shape, with 1 for any size. The seed comes from `generator`, or from torch's default.
         """
         flat = _ids("anchors", anchors)
         if not isinstance(num_negatives, int | np.integer) or not 0 <= num_negatives <= MAX_DRAWS // max(len(flat), 1):
@@ -126,7 +127,9 @@ class NegativeSampler(nn.Module):
             if users.dim() != anchors.dim() or any(
                 a not in (1, b) for a, b in zip(users.shape, anchors.shape, strict=True)
             ):
-                raise ValueError(f"users has shape {list(users.shape)}; expected {list(anchors.shape)}, or 1 in places")
+                raise ValueError(
+                    f"users has shape {list(users.shape)}; expected {list(anchors.shape)}, with 1 for any size"
+                )
             owners = _ids("users", users.expand(anchors.shape))
         seed = torch.randint(1 << 62, (), generator=generator, device="cpu" if generator is None else generator.device)
         ids = torch.empty(len(flat) * num_negatives, dtype=torch.int64, device="cpu")
@@ -135,7 +138,7 @@ class NegativeSampler(nn.Module):
         shape = (*anchors.shape, num_negatives)
         return ids.view(shape).to(anchors.device), log_weight.view(shape).to(anchors.device)
 
-    @torch._disable_dynamo
+    @uncompiled
     def log_weight(self, anchors: Tensor, ids: Tensor) -> Tensor:
         """The formula's logarithm, not normalised and ignoring exclusions. `ids` is shaped as anchors, or + (k,)."""
         flat, chosen = _ids("anchors", anchors), _ids("ids", ids)

@@ -10,7 +10,7 @@ from fastpoi.ops.curves import Curve
 from fastpoi.ops.operator import FusedOp
 from fastpoi.ops.relation import CURVES, Relation, make_relation
 from fastpoi.ops.relation_reference import bias_reference
-from fastpoi.ops.trajectory import Trajectory
+from fastpoi.ops.trajectory import Trajectory, X, Z, full_spans
 
 MAX_ELEMENTS = 2**34
 
@@ -50,6 +50,20 @@ def relation_bias(
             f"the bias would be {[batch, heads, rows, columns]}, past 2**34 values; use relation_attention"
         )
     return dense_bias(Bias(relation, dtype, choose_backend(backend, trajectory.device, dtype)))
+
+
+def distance_bias(curve: Curve, origins: Tensor, points: Tensor) -> Tensor:
+    """A one-row `curve` [G, n_q, n] at the km between unit vectors [3, G, n_q] and [3, G, n]."""
+    sides = []
+    for vectors in (origins, points):
+        planes = vectors.new_ones(6, *vectors.shape[1:])
+        planes[X : Z + 1] = vectors
+        sides += [planes, full_spans(vectors[0])]
+    values = curve.values.to(torch.promote_types(curve.values.dtype, torch.float32)).contiguous()
+    curves = None, values, None, None, 1.0, float(curve.unit)
+    relation = Relation._make([*sides, *curves, origins.shape[2], points.shape[2], False])
+    kernels = ("cpp", "triton") if origins.dtype == points.dtype == torch.float32 else ()
+    return dense_bias(Bias(relation, values.dtype, choose_backend("auto", points.device, values.dtype, kernels)))[:, 0]
 
 
 def _shape(relation: Relation) -> tuple[int, int, int, int]:

@@ -151,5 +151,5 @@ def row_scores_backward(call: Any, outputs: list[Tensor], grad: Tensor, grads: G
 
 def scan_catalogue(call: Any, found: Any) -> None:
     operands = map(view, (call.query, call.table, call.bias, call.anchors, call.points, call.curve))
-    inputs = *operands, call.unit, view(call.exclude), view(call.targets), view(call.bars)
+    inputs = *operands, call.unit, view(call.exclude), view(call.targets), view(call.thresholds)
     _C.scan_catalogue(*inputs, *(x.numpy() if x.numel() else None for x in found), torch.get_num_threads())

@@ -4,14 +4,16 @@ An op names its arguments once, in its kernel's signature or in a NamedTuple the
 saves and the order of its gradients follow from those names.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, wraps
 from importlib import import_module
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, cast, get_type_hints
 
 import torch
 from torch import Tensor
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _PLAIN = (Tensor, torch.nn.Parameter)
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
@@ -65,6 +67,18 @@ def _needs_dispatcher(flat: list[Any]) -> bool:
         or torch.autograd._profiler_enabled()
         or any(type(x) not in _PLAIN or x.is_meta for x in flat if isinstance(x, Tensor))
     )
+
+
+def uncompiled(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without the second or two that importing the compiler takes where it is not in use."""
+    disabled = torch._disable_dynamo(function)
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        in_use = torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
+        return (disabled if in_use else function)(*args, **kwargs)
+
+    return cast(_Function, call)
 
 
 class Operator:

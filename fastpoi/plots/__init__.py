@@ -4,14 +4,16 @@ import os
 import re
 import warnings
 import zlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 
+from fastpoi.files import write_atomically
 from fastpoi.plots.learning import curves_figure, training_figure
 from fastpoi.plots.user import user_figure
-from fastpoi.training.run import Moment, Run
+from fastpoi.runs.run import Moment, Run
 
 # A name with dollar signs in a user's file is text, not a formula.
 _STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
@@ -21,7 +23,7 @@ def plot_run(
     run: Run, user: Any = None, *, at: Moment | None = None, out: str | os.PathLike[str] | None = None
 ) -> list[Path]:
     """Write training.png and curves.png, or with `user` that user's picture, to `out` (by default RUN/plots)."""
-    folder = run.folder.path / "plots" if out is None else Path(out)
+    folder = run.folder.path / "plots" if out is None else Path(out).expanduser()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         if user is None:
@@ -31,7 +33,7 @@ def plot_run(
         folder.mkdir(parents=True, exist_ok=True)
         drawn = {folder / f"{name}.png": figure for name, figure in figures.items() if figure is not None}
         for path, figure in drawn.items():
-            figure.savefig(path, dpi=120)
+            write_atomically(path, partial(figure.savefig, dpi=120), private=user is not None or out is None)
     return list(drawn)
 
 

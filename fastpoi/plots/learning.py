@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from fastpoi.ops.curves import Curve, interpolate
-from fastpoi.training.run import Run
+from fastpoi.runs.run import Run
 
 _PANELS = {
     "poi_loss": "POI loss per check-in",
@@ -50,7 +50,7 @@ def training_figure(run: Run) -> Figure | None:
 
 def curves_figure(run: Run) -> Figure | None:
     """A row for each part of the model that has curves, and a line for each head. None if there are none."""
-    parts = run.loaded().ranker.model.learned_curves()
+    parts = run.model.learned_curves()
     if not parts:
         return None
     kinds = [kind for kind in range(3) if any(curves[kind] is not None for curves in parts.values())]

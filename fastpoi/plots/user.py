@@ -7,11 +7,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fastpoi.data.batches import Sequences
+from fastpoi.data.sequences import Sequences
 from fastpoi.data.text import quoted, terminal_text
 from fastpoi.errors import InputError
-from fastpoi.training.recommendations import windows
-from fastpoi.training.run import Moment, Run
+from fastpoi.nn import NextPOIHead
+from fastpoi.runs.run import Moment, Run
 
 _SHOWN, _CATEGORIES, _SUMMED = 10, 8, 1000
 _RETURN, _NEW = "#d95f02", "#1b9e77"
@@ -19,27 +19,27 @@ _RETURN, _NEW = "#d95f02", "#1b9e77"
 
 def user_figure(run: Run, user: Any, at: Moment | None) -> Figure:
     best = run.recommend(user, k=_SUMMED, at=at)
-    ranker, when = run.loaded().ranker, run.moment(at)
-    histories = next(run.histories(user, None))
-    histories = histories if when is None else histories.until(when[0])
-    if not len(histories.poi):
+    ranker, (histories, _, sequences) = run.loaded().ranker, next(run.requests(user, None, at, 1))
+    if not len(sequences.poi):
         raise InputError(f"user {quoted(user)} has no check-in before that time, so there is nothing to draw")
-    sequences = windows(histories, np.zeros(1, np.int64), run.config.context, when)
-    prediction = ranker.predict(sequences, explain=True)
-    assert prediction.attention is not None
-    attention = prediction.attention[0].cpu().numpy()
+    attention, intention = ranker.explain(sequences)
+    placed = histories.visits.placed[-len(sequences.poi) :]
     names = np.array([*ranker.model.corpus.category_names.to_pylist(), ""], object)
 
     figure = Figure((13, 8), layout="constrained")
     panels = figure.subplot_mosaic(
         [["map", "list"], ["map", "intention"], ["attention", "attention"]], width_ratios=(3, 2)
     )
-    figure.suptitle(f"User {_label(user)}: {run.config.model} after {len(histories.poi):,} check-ins")
-    _draw_map(panels["map"], sequences, attention, best[:_SHOWN])
+    figure.suptitle(f"User {_label(user)}: {run.config.model} after {len(histories.visits.poi):,} check-ins")
+    sizes = np.full(len(placed), 0.05) if attention is None else attention / attention.max()
+    _draw_map(panels["map"], sequences.coords[placed], sizes[placed], best[:_SHOWN])
     _draw_list(panels["list"], best[:_SHOWN])
-    _draw_attention(panels["attention"], sequences, attention, names, returns=prediction.log_new is not None)
-    if prediction.intention is not None:
-        title, shares = "Predicted intention", pd.Series(prediction.intention[0].softmax(0).cpu().numpy(), names[:-1])
+    if attention is None:
+        panels["attention"].set_axis_off()
+    else:
+        _draw_attention(panels["attention"], sequences, attention, names, isinstance(run.model.head, NextPOIHead))
+    if intention is not None:
+        title, shares = "Predicted intention", pd.Series(intention, names[:-1])
     else:
         weights = np.exp(best["score"] - best["score"].max())
         title, shares = (
@@ -55,19 +55,24 @@ def _label(text: Any, limit: int = 30) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
-def _draw_map(axes: Axes, sequences: Sequences, attention: np.ndarray, best: pd.DataFrame) -> None:
-    here = sequences.coords[-1]
+def _draw_map(axes: Axes, history: np.ndarray, sizes: np.ndarray, best: pd.DataFrame) -> None:
+    """Only what has coordinates of its own is drawn."""
+    if not len(history):
+        axes.set_axis_off()
+        axes.set_title("No coordinates, so no map")
+        return
+    here, best = history[-1], best.dropna(subset="latitude")
 
     def km(coords: np.ndarray) -> np.ndarray:
         east = ((coords[:, 1] - here[1] + 180) % 360 - 180) * np.cos(np.radians(here[0]))
         return np.stack([east, coords[:, 0] - here[0]]) * 111.195
 
-    past, shown = km(sequences.coords), km(best[["latitude", "longitude"]].to_numpy())
+    past, shown = km(history), km(best[["latitude", "longitude"]].to_numpy())
     axes.plot(*past[:, -10:], color="lightgrey", linewidth=1, zorder=0, label="last ten check-ins")
     axes.scatter(
         past[0],
         past[1],
-        s=8 + 300 * attention / attention.max(),
+        s=8 + 300 * sizes,
         alpha=0.3,
         linewidths=0,
         label="history, sized by attention",
@@ -87,9 +92,9 @@ def _draw_map(axes: Axes, sequences: Sequences, attention: np.ndarray, best: pd.
     )
     axes.set(xlabel="km east of the last check-in", ylabel="km north")
     labels: dict[tuple[float, ...], list[int]] = {}  # POIs at nearly one spot share a label
-    for number, point in enumerate(shown.T):
+    for rank, point in zip(best["rank"], shown.T, strict=True):
         spot = next((spot for spot in labels if np.abs(point - spot).max() < half / 12), tuple(point))
-        labels.setdefault(spot, []).append(number + 1)
+        labels.setdefault(spot, []).append(rank)
     for (x, y), ranks in labels.items():
         axes.annotate(", ".join(map(str, ranks)), (x, y), (7, 5), textcoords="offset points", weight="bold")
     axes.legend(fontsize="small")
@@ -103,7 +108,7 @@ def _draw_list(axes: Axes, best: pd.DataFrame) -> None:
         cells = (
             row["rank"],
             _label(row["category"] or row["poi"]),
-            f"{row['distance_km']:.1f} km",
+            "" if np.isnan(row["distance_km"]) else f"{row['distance_km']:.1f} km",
             "return" if row["is_return"] else "new",
         )
         for x, cell in zip((0, 0.08, 0.68, 0.87), cells, strict=True):

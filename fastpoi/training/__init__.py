@@ -1,1 +1,1 @@
-"""One training loop for all models, evaluation, serving and the run folder."""
+"""The loop, the optimiser, the loader, and several processes."""

@@ -7,22 +7,27 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastpoi.config import Config
 from fastpoi.data.corpus import Corpus
+from fastpoi.devices import Placement
+from fastpoi.display import Display
 from fastpoi.errors import InputError
+from fastpoi.evaluation.metrics import rank_metrics
+from fastpoi.evaluation.ranking import Ranker, rank_targets, validation_sample
 from fastpoi.models import build_model
-from fastpoi.models.ranking import Ranker
-from fastpoi.training.display import Display
-from fastpoi.training.evaluation import rank_targets, validation_sample
-from fastpoi.training.feed import Feed
-from fastpoi.training.folder import CHECKPOINT, MODEL, RunFolder
-from fastpoi.training.metrics import rank_metrics
-from fastpoi.training.step import TASKS, Learner
-from fastpoi.training.team import Team
+from fastpoi.models.base import Recommender
+from fastpoi.ops.backend import triton_obstacle
+from fastpoi.runs.folder import CHECKPOINT, MODEL, RunFolder, Stored
+from fastpoi.runs.migrations import migrate_checkpoint
+from fastpoi.training.loader import Loader
+from fastpoi.training.optimiser import TASKS, Optimiser
+from fastpoi.training.processes import ProcessGroup
 
 _STEPS_BETWEEN_LOOKS = 50  # a look at the loss waits for the device
+# Compiling takes about half a minute, and may save a few milliseconds a step.
+_STEPS_WORTH_COMPILING, _USUAL_EPOCHS = 10_000, 12
 
 
 @dataclass
@@ -38,50 +43,68 @@ class Progress:
     search_history: list[dict[str, float]] = field(default_factory=list)  # that of the search before a refit
 
 
-def fit(config: Config, corpus: Corpus, folder: RunFolder, device: torch.device, team: Team, display: Display) -> None:
+@dataclass
+class Job:
+    """What stays the same through a search and its refit."""
+
+    config: Config
+    encoder: nn.Module | None
+    folder: RunFolder
+    placement: Placement
+    group: ProcessGroup
+    display: Display
+
+
+def fit(job: Job, corpus: Corpus) -> None:
     """Train from the folder's checkpoint, or afresh if it has none."""
-    saved = team.share(folder.load(CHECKPOINT) if team.leads and folder.has(CHECKPOINT) else None)
-    state, progress = (None, Progress(team.size)) if saved is None else (saved[0], Progress(**saved[1]))
-    del saved
-    if progress.step and progress.processes != team.size:
+    config, group, folder = job.config, job.group, job.folder
+    saved = group.share(folder.load(CHECKPOINT) if group.leads and folder.has(CHECKPOINT) else None)
+    progress = Progress(group.size) if saved is None else Progress(**saved.facts)
+    if progress.step and progress.processes != group.size:
         raise InputError(f"the checkpoint is inside an epoch of {progress.processes} processes; resume with as many")
-    progress.processes = team.size
-    if state is not None:
-        display.say(f"resuming at epoch {progress.epoch + 1}, step {progress.step + 1}")
+    progress.processes = group.size
+    if saved is not None:
+        job.display.say(f"resuming at epoch {progress.epoch + 1}, step {progress.step + 1}")
     if config.refit and config.epochs:
         progress.refit_epochs = config.epochs
 
     if not progress.refit_epochs:
-        Trainer(config, corpus, folder, device, team, display, progress, state).run()
+        Trainer(job, corpus, progress, saved).run()
         if not config.refit:
             return
-        state, progress = None, Progress(team.size, progress.best_epoch, search_history=progress.history)
-    display.say(f"refit: {progress.refit_epochs} epochs on all check-ins")
-    Trainer(config, corpus.all_training(), folder, device, team, display, progress, state).run()
+        saved, progress = None, Progress(group.size, progress.best_epoch, search_history=progress.history)
+    job.display.say(f"refit: {progress.refit_epochs} epochs on all check-ins")
+    Trainer(job, corpus.all_training(), progress, saved).run()
+
+
+def repays_compiling(model: Recommender, placement: Placement, processes: int, progress: Progress) -> bool:
+    """Whether enough steps are likely to be left, on a GPU that the compiler's Triton kernels can use."""
+    config, (device, backend) = model.config, placement
+    if not model.compilable or device.type != "cuda" or backend == "reference" or triton_obstacle(device.index):
+        return False
+    epochs = (progress.refit_epochs or config.epochs or min(config.max_epochs, _USUAL_EPOCHS)) - progress.epoch
+    return epochs * len(Loader(model, 0, ProcessGroup())) / processes >= _STEPS_WORTH_COMPILING
 
 
 class Trainer:
-    def __init__(
-        self,
-        config: Config,
-        corpus: Corpus,
-        folder: RunFolder,
-        device: torch.device,
-        team: Team,
-        display: Display,
-        progress: Progress,
-        state: dict[str, np.ndarray] | None,
-    ) -> None:
-        self.config, self.folder, self.team, self.display, self.progress = config, folder, team, display, progress
-        torch.default_generator.manual_seed(config.seed)
-        model = build_model(config, corpus)
-        model.reset_table()
+    def __init__(self, job: Job, corpus: Corpus, progress: Progress, saved: Stored | None) -> None:
+        self.config, self.folder, self.group, self.display = job.config, job.folder, job.group, job.display
+        self.progress, (device, self.backend) = progress, job.placement
+        torch.default_generator.manual_seed(self.config.seed)
+        model = build_model(self.config, corpus, job.encoder)
         for note in model.notes:
-            display.say(note)
-        self.learner = Learner(model.to(device), team)
-        if state is not None:
-            self.learner.restore({name: torch.from_numpy(state.pop(name)) for name in list(state)})
-        self.validation = validation_sample(corpus, config.validation_users)
+            self.display.say(note)
+        compiled = repays_compiling(model, job.placement, self.group.size, progress)
+        self.optimiser = Optimiser(model.to(device).train(), self.group, compiled)
+        if saved is not None:
+            curves = dict(zip(self.optimiser.names, self.optimiser.is_curve, strict=True))
+            state = migrate_checkpoint(saved, self.config, curves)
+            try:
+                self.optimiser.restore({name: torch.from_numpy(array) for name, array in state.items()})
+            except (RuntimeError, KeyError) as error:
+                raise self.folder.misfit(CHECKPOINT, job.encoder is not None, error) from error
+            saved.arrays.clear()
+        self.validation = validation_sample(corpus, self.config.validation_users)
         self.generator = (
             torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
         )
@@ -111,32 +134,35 @@ class Trainer:
         return progress.epoch >= min(config.max_epochs, progress.best_epoch + config.patience)
 
     def _train_epoch(self) -> dict[str, float]:
-        learner, progress = self.learner, self.progress
-        feed = Feed(learner.model, progress.epoch, self.team, fixed_sizes=learner.compiled)
-        with self.display.bar(f"epoch {progress.epoch + 1}", len(feed), progress.step) as advance:
-            for work in feed.steps(progress.step, ahead=learner.on_gpu):
+        optimiser, progress = self.optimiser, self.progress
+        loader = Loader(optimiser.model, progress.epoch, self.group, padded=optimiser.compiled)
+        with self.display.bar(f"epoch {progress.epoch + 1}", len(loader), progress.step) as advance:
+            for work in loader.steps(progress.step, ahead=optimiser.on_gpu):
                 self.generator.manual_seed(work.dropout_seed)
-                learner.step(work.batch, work.targets)
+                optimiser.step(work.batch, work.targets)
                 progress.step += 1
                 advance(1)
                 if progress.step % _STEPS_BETWEEN_LOOKS == 0:
-                    self._stop_unless_finite(learner.loss_sums)
+                    self._stop_unless_finite(optimiser.loss_sums)
                 if self._checkpoint_is_due():
                     self._save(with_model=not progress.best_epoch)
-        self._stop_unless_finite(self.team.add(learner.loss_sums))
-        means = (learner.loss_sums / feed.targets).tolist()
-        learner.loss_sums.zero_()
+        self._stop_unless_finite(self.group.add(optimiser.loss_sums))
+        means = (optimiser.loss_sums / loader.targets).tolist()
+        optimiser.loss_sums.zero_()
         return {f"{task}_loss": mean for task, mean in zip(TASKS, means, strict=True) if mean or task == "poi"}
 
     def _checkpoint_is_due(self) -> bool:
-        due = self.team.leads and time.monotonic() - self.saved_at >= self.config.checkpoint_seconds
-        return bool(self.team.add(torch.tensor(int(due))))
+        due = self.group.leads and time.monotonic() - self.saved_at >= self.config.checkpoint_seconds
+        return bool(self.group.add(torch.tensor(int(due))))
 
     def _validate(self) -> dict[str, float]:
         if not len(self.validation):
             return {}
-        with self.learner.averaged() as model, self.display.bar("validation", len(self.validation)) as advance:
-            metrics = rank_metrics(rank_targets(Ranker(model), self.validation, self.team, advance))
+        with self.optimiser.averaged() as model, self.display.bar("validation", len(self.validation)) as advance:
+            ranks = rank_targets(
+                Ranker(model, self.backend), self.validation, advance, (self.group.rank, self.group.size)
+            )
+        metrics = rank_metrics(self.group.add(torch.from_numpy(ranks)).numpy())
         return {name: metrics[name] for name in ("acc@10", "mrr", self.config.stop_on)}
 
     def _stop_unless_finite(self, *tensors: Tensor) -> None:
@@ -148,14 +174,14 @@ class Trainer:
 
     def _save(self, with_model: bool) -> None:
         """The model goes first: a kill between the two files then only repeats work, which writes it again."""
-        learner = self.learner
-        loss_sums = self.team.add(learner.loss_sums.clone())
-        self._stop_unless_finite(loss_sums, learner.model.table, *learner.parameters)
-        if self.team.leads:
+        optimiser = self.optimiser
+        loss_sums = self.group.add(optimiser.loss_sums.clone())
+        self._stop_unless_finite(loss_sums, optimiser.table, *optimiser.parameters)
+        if self.group.leads:
             if with_model:
-                with learner.averaged() as model:
+                with optimiser.averaged() as model:
                     self.folder.save(MODEL, _arrays(model.state_dict()), asdict(self.progress))
-            self.folder.save(CHECKPOINT, _arrays(learner.state() | {"loss_sums": loss_sums}), asdict(self.progress))
+            self.folder.save(CHECKPOINT, _arrays(optimiser.state() | {"loss_sums": loss_sums}), asdict(self.progress))
         self.saved_at = time.monotonic()
 
 

@@ -1,25 +1,33 @@
 """From a user's check-ins to a trained run."""
 
+import copy
 import os
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
-from fastpoi.config import Config, parse_settings
+from fastpoi.config import Config, given_settings
 from fastpoi.data.corpus import Corpus
 from fastpoi.data.protocols import split_checkins
 from fastpoi.data.read import read_checkins
-from fastpoi.data.report import Report
-from fastpoi.data.sources import Source
+from fastpoi.data.read.report import Report
+from fastpoi.data.read.sources import Source
+from fastpoi.devices import explaining_memory, find_placement
+from fastpoi.display import Display
 from fastpoi.errors import InputError
-from fastpoi.training.display import Display
-from fastpoi.training.folder import CHECKPOINT, DATA, RunFolder, checksum
-from fastpoi.training.loop import fit
-from fastpoi.training.run import Run
-from fastpoi.training.team import Team, find_device, join_team
+from fastpoi.models import check_encoder
+from fastpoi.models.custom import require_causal
+from fastpoi.ops.backend import use_backend
+from fastpoi.runs.folder import CHECKPOINT, DATA, SKIPPED, RunFolder, checksum
+from fastpoi.runs.migrations import has_same_checkins, migrate_data
+from fastpoi.runs.run import Run
+from fastpoi.training.loop import Job, fit
+from fastpoi.training.processes import ProcessGroup, join_group
+from fastpoi.training.self_check import working_placement
 
 # What a resumed run may change: none of them alters a step.
 _ADJUSTABLE = ("epochs", "max_epochs", "patience", "checkpoint_seconds")
@@ -29,9 +37,11 @@ def train(
     checkins: Source,
     out: str | os.PathLike[str],
     *,
+    model: str | nn.Module | None = None,
     pois: Source | None = None,
     categories: Source | None = None,
     device: str | torch.device | None = None,
+    backend: str | None = None,
     resume: bool = False,
     verbose: bool = True,
     **settings: Any,
@@ -40,37 +50,60 @@ def train(
 
     Args:
         checkins, pois, categories: files or DataFrames; see docs/data.md.
-        device: by default a GPU where there is one.
+        model: a model's name, or your own causal encoder, of which a copy is trained; see docs/drop-in.md.
+        device: by default a GPU where there is one, and where it agrees with the CPU.
+        backend: "triton", "cpp" or "reference", for every op that has it. By default the fastest that works.
         resume: go on from the last checkpoint in `out`, with its settings.
         verbose: show notices and progress on standard error.
-        settings: fields of `fastpoi.Config`, such as model="msan" or epochs=5.
+        settings: fields of `fastpoi.Config`, such as dim=32 or epochs=5.
 
     Returns:
         The run, which loads at its first use. Under torchrun only rank 0 writes it.
     """
-    folder, chosen = RunFolder(out), find_device(device)
-    given = parse_settings(settings)
-    with join_team(chosen) as team, folder.claim(resume) if team.leads else nullcontext():
-        display = Display(verbose and team.leads)
-        stored = team.share(folder.read_settings() if team.leads and folder.has() else None)
-        config = Config.create(**given) if stored is None else _resumed(stored[0], given, folder, team)
-        corpus = _prepare(
-            config, (checkins, pois, categories), folder, None if stored is None else stored[1], team, display
-        )
-        with torch.random.fork_rng([chosen] if chosen.type == "cuda" else []), torch.enable_grad():
-            fit(config, corpus, folder, chosen, team, display)
-        team.add(torch.zeros(1))  # no rank returns before the last file is written
-    return Run(out, chosen)
+    folder, placement = RunFolder(out), find_placement(device, backend)
+    encoder = None if isinstance(model, str | None) else model
+    given = given_settings(settings | {"model": model if encoder is None else "custom"})
+    with join_group(placement.device) as group, folder.claim(resume) if group.leads else nullcontext():
+        display = Display(verbose and group.leads)
+        stored = group.share(folder.read_settings() if group.leads and folder.has() else None)
+        config = Config(**given) if stored is None else _resumed(stored[0], given, folder, group)
+        check_encoder(config, encoder)
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(placement.device.type, enabled=False):
+            encoder = None if encoder is None else _checked_copy(encoder, config, group)
+            with explaining_memory(torch.device("cpu"), "train on fewer check-ins, such as a shorter period"):
+                corpus = _prepare(config, (checkins, pois, categories), folder, stored and stored[1], group, display)
+            placement = working_placement(placement, device is not None, config, encoder, group, display)
+            sizes = ", ".join(f"{name} ({getattr(config, name)})" for name in ("batch_checkins", "context", "dim"))
+            with (
+                explaining_memory(placement.device, f"lower {sizes} or negatives ({config.negatives}) with --set"),
+                torch.random.fork_rng([placement.device] if placement.device.type == "cuda" else []),
+                use_backend(placement.backend),
+            ):
+                fit(Job(config, encoder, folder, placement, group, display), corpus)
+        group.add(torch.zeros(1))  # no rank returns before the last file is written
+    return Run(out, placement, encoder)
 
 
-def _resumed(stored: Config, given: dict[str, Any], folder: RunFolder, team: Team) -> Config:
-    for name, value in given.items():
-        if name not in _ADJUSTABLE and value != asdict(stored)[name]:
-            raise InputError(
-                f"{name} is {value!r}, but the run was started with {asdict(stored)[name]!r}; leave it out"
-            )
+def _checked_copy(encoder: nn.Module, config: Config, group: ProcessGroup) -> nn.Module:
+    """With the leader's weights, since each process has made an encoder of its own."""
+    own = copy.deepcopy(encoder).cpu().float()
+    require_causal(own, config.dim, config.context)
+    if group.size > 1:
+        own.load_state_dict(group.share(own.state_dict()))
+    return own
+
+
+def _resumed(stored: Config, given: dict[str, Any], folder: RunFolder, group: ProcessGroup) -> Config:
+    if str(given.get("model", stored.model)).strip().lower() != stored.model:
+        raise InputError(f"model is {given['model']!r}, but the run was started with {stored.model!r}; leave it out")
+    stored.check_names(given)
     config = replace(stored, **given)
-    if config.epochs != stored.epochs and team.leads and folder.has(CHECKPOINT):
+    for name in given.keys() - _ADJUSTABLE:
+        if (value := getattr(config, name)) != getattr(stored, name):
+            raise InputError(
+                f"{name} is {value!r}, but the run was started with {getattr(stored, name)!r}; leave it out"
+            )
+    if config.epochs != stored.epochs and group.leads and folder.has(CHECKPOINT):
         progress = folder.facts(CHECKPOINT)
         if config.refit and not (config.epochs and progress["refit_epochs"]):
             raise InputError("this run chooses its refit's epochs another way; leave --epochs out")
@@ -86,15 +119,25 @@ def _prepare(
     sources: tuple[Source, Source | None, Source | None],
     folder: RunFolder,
     stored: dict[str, Any] | None,
-    team: Team,
+    group: ProcessGroup,
     display: Display,
 ) -> Corpus:
     """Read and split the data, check it against the stored run if there is one, and start the folder."""
+    differs = InputError(
+        f"the data differs from what {folder.path} was started on; pass the same files, or a new --out"
+    )
+    if stored is not None and "clock" not in stored and group.share(group.leads and folder.has(DATA)):
+        # A run of format 1 goes on with the rows and the clocks that it stored.
+        corpus = Corpus.from_arrays(group.share(migrate_data(folder.load(DATA)) if group.leads else None))
+        if not has_same_checkins(corpus, stored, config, sources[0]):
+            raise differs
+        if group.leads:
+            folder.write_settings(config, stored)
+        return corpus
     checkins, report = read_checkins(sources[0], config, pois=sources[1], categories=sources[2])
     for line in report.lines(short=True):
         display.say(line)
-    filters = {name: value for name, value in asdict(config).items() if name.startswith("min_")}
-    checkins, split = split_checkins(checkins, config.protocol, **filters)
+    checkins, split = split_checkins(checkins, config)
     for note, count in split.notes.items():
         display.say(f"{note}: {count:,}")
     corpus = Corpus.build(checkins, split)
@@ -106,16 +149,14 @@ def _prepare(
 
     arrays = corpus.to_arrays()
     fingerprint = checksum(arrays)
-    if stored is not None and stored["checksum"] != fingerprint:
-        raise InputError(
-            f"the data differs from what {folder.path} was started on; pass the same files, or a new --out"
-        )
-    if team.share(fingerprint) != fingerprint:
-        raise InputError(f"rank {team.rank} read other data than rank 0; give every machine the same files")
-    if team.leads:
+    if stored is not None and "clock" in stored and stored["checksum"] != fingerprint:
+        raise differs
+    if group.share(fingerprint) != fingerprint:
+        raise InputError(f"rank {group.rank} read other data than rank 0; give every machine the same files")
+    if group.leads:
         folder.write_settings(config, _record(report, split.notes, fingerprint))
         if report.skipped.counts:
-            folder.write("skipped.csv", report.write_skipped)
+            folder.write(SKIPPED, report.write_skipped)
         folder.save(DATA, arrays, {})
     return corpus
 

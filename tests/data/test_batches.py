@@ -2,8 +2,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastpoi.data.batches import Epoch, renumber, spread
+from fastpoi.data.batches import Epoch
 from fastpoi.data.corpus import Corpus
+from fastpoi.data.pairs import renumber
+from fastpoi.data.sequences import spread
 from tests.cities import city_frame, corpus_of, small_corpus
 
 
@@ -18,8 +20,10 @@ def test_an_epoch_has_each_training_target_once(context, batch_checkins, seed):
     assert (corpus.user_of(epoch.starts) == corpus.user_of(epoch.stops)).all()
     sizes = [epoch.checkins(number, number + 1) for number in range(len(epoch))]
     assert sum(sizes) == len(expected) and min(sizes) > 0
-    padded = epoch.batch(len(epoch) - 1, fixed_sizes=True)
-    assert len(padded.poi) == batch_checkins + context and (padded.target >= 0).sum() == sizes[-1]
+    for number in range(0, len(epoch), len(epoch) // 20 + 1):
+        padded = epoch.batch(number, padded=True)
+        assert (len(padded.poi), len(padded.user), padded.max_length) == epoch.shape
+        assert (padded.target >= 0).sum() == sizes[number]
 
 
 def test_the_papers_rule_keeps_only_the_last_window():

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fastpoi.data.options import SplitSettings
 from fastpoi.data.protocols import split_checkins
 from fastpoi.data.read import read_checkins
 from fastpoi.data.synthetic import synthetic_city
@@ -14,7 +15,7 @@ def histories(**visits):
 
 
 def test_last_holds_out_two_checkins_of_users_with_three():
-    checkins, split = split_checkins(histories(a="wxyz", b="xy", c="xxy"), "last")
+    checkins, split = split_checkins(histories(a="wxyz", b="xy", c="xxy"))
     assert len(checkins.poi) == 9
     assert (split.train_stop.tolist(), split.validation.tolist(), split.test.tolist()) == ([2, 6, 7], [2, 7], [3, 8])
     assert split.notes == {"users used for training only": 1}
@@ -31,7 +32,7 @@ def test_last_holds_out_two_checkins_of_users_with_three():
 )
 def test_filters_renumber_what_is_left_and_say_what_they_drop(plain, limit, left, reason):
     expected = left.split()
-    checkins, split = split_checkins(histories(a="zzz", b="wxxy", c="xyy"), "last", **limit)
+    checkins, split = split_checkins(histories(a="zzz", b="wxxy", c="xyy"), SplitSettings(**limit))
     assert [row[0] + row[1] for row in plain(checkins)] == expected
     assert checkins.poi_ids.to_pylist() == sorted({visit[1] for visit in expected})
     assert checkins.user_ids.to_pylist() == sorted({visit[0] for visit in expected})
@@ -40,9 +41,9 @@ def test_filters_renumber_what_is_left_and_say_what_they_drop(plain, limit, left
 
 def test_a_filter_that_leaves_nothing_and_an_unknown_protocol_are_refused():
     with pytest.raises(InputError, match="no check-ins are left after dropping POIs of fewer than 10"):
-        split_checkins(histories(a="xyz"), "trajectory")
+        split_checkins(histories(a="xyz"), SplitSettings(protocol="trajectory"))
     with pytest.raises(InputError, match="choose one of last, trajectory"):
-        split_checkins(histories(a="xyz"), "random")
+        split_checkins(histories(a="xyz"), SplitSettings(protocol="random"))
 
 
 def test_trajectory_matches_the_recipe_written_in_pandas(plain):
@@ -61,7 +62,7 @@ def test_trajectory_matches_the_recipe_written_in_pandas(plain):
     scored = ends[ends.user.isin(train.user) & ends.poi.isin(train.poi)].index
     in_test = place[scored] >= int(0.9 * len(frame))
 
-    checkins, split = split_checkins(source, "trajectory")
+    checkins, split = split_checkins(source, SplitSettings(protocol="trajectory"))
     assert [row[:3] for row in plain(checkins)] == list(frame[["user", "poi", "time"]].itertuples(False, None))
     trained = np.arange(len(frame)) < np.repeat(split.train_stop, np.diff(checkins.user_offsets))
     assert np.flatnonzero(trained).tolist() == train.index.tolist()

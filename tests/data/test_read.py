@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import pickle
 import random
 import re
 import subprocess
@@ -17,10 +18,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastpoi.data import delimited, sources
-from fastpoi.data.cells import clean_id
 from fastpoi.data.options import ReadOptions
-from fastpoi.data.read import read_checkins, read_history
+from fastpoi.data.read import delimited, read_checkins, read_history, sources
+from fastpoi.data.read.cells import clean_id
 from fastpoi.errors import InputError
 
 CLEAN = """\
@@ -31,10 +31,10 @@ NA,p1,2024-03-14T18:15:10,40.71,-74.01,Café
 NA,p3,2024-03-15T12:00:00,40.735,-73.995,
 """
 ROWS = [
-    ("007", "p1", 1709280000, 0, 40.71, -74.01, "Café"),
-    ("7", "p2", 1709371800, 0, 40.72, -74.02, "Book shop"),
-    ("NA", "p1", 1710440110, 0, 40.71, -74.01, "Café"),
-    ("NA", "p3", 1710504000, 0, 40.735, -73.995, None),
+    ("007", "p1", 1709298000, -300, 40.71, -74.01, "Café"),
+    ("7", "p2", 1709389800, -300, 40.72, -74.02, "Book shop"),
+    ("NA", "p1", 1710454510, -240, 40.71, -74.01, "Café"),
+    ("NA", "p3", 1710518400, -240, 40.735, -73.995, None),
 ]
 HEADER, BODY = CLEAN.split("\n", 1)
 QUOTED = re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN)
@@ -132,7 +132,7 @@ def test_snap_layout_is_read_backwards_among_equal_times(read):
 @pytest.mark.parametrize(("above", "end"), [("", "\t"), ("Visits\t\t\t\t\n\n", ""), ("# Exported: 2024-04-01\n", "")])
 def test_a_layout_survives_a_title_and_trailing_separators(read, plain, above, end):
     checkins, report = read(above + f"u\t2024-03-01T08:00:00Z\t1.5\t2.5\tv{end}\n" * 2)
-    assert plain(checkins) == [("u", "v", 1709280000, 0, 1.5, 2.5, None)] * 2
+    assert plain(checkins) == [("u", "v", 1709280000, 0, 1.5, 2.5, None)] and report.duplicates == 1
     assert report.summary()["skipped"] == {}
 
 
@@ -155,7 +155,7 @@ TWO_FILES = {
     ),
     "a POI listed often": (
         "user,place,time\nu,v,1709280000\n",
-        "id,place name,lat,lon,category\nv,A,9,9,Bar\nv,A,1.5,2.5,Gym\nv,A,1,1,Gym\nv,A,0,0,Zoo\n",
+        "id,place name,lat,lon,category\nv,A,1.9,2.9,Bar\nv,A,1.5,2.5,Gym\nv,A,1,2,Gym\nv,A,0,0,Zoo\n",
     ),
     "only categories apart": ("user,poi,time,lat,lon\nu,v,1709280000,1.5,2.5\n", "poi,category\nv,Gym\n"),
 }
@@ -172,10 +172,9 @@ def test_a_column_setting_may_be_for_either_file_but_not_for_neither(read):
     assert read(text, pois, poi_column="code", latitude_column="north")[0].coords.tolist() == [[1.5, 2.5]]
     with pytest.raises(InputError, match="poi_column is 'typo'"):
         read(text, "poi,lat,lon\nv,1,2\n", poi_column="typo")
-    with pytest.raises(InputError, match=r"POI not in the POI file \(first at line 2: 'v'\)"):
+    with pytest.raises(InputError, match="none of its POIs, such as 'v', is in the POI file"):
         read(text, "poi,lat,lon\nw,1,2\n")
-    with pytest.raises(InputError, match="no readable coordinates in the POI file"):
-        read(text, "poi,lat,lon\nv,1,n/a\n")
+    assert np.isnan(read(text, "poi,lat,lon\nv,1,n/a\n")[0].coords).all()
 
 
 def test_tied_columns_are_named_with_the_settings_that_choose(read):
@@ -185,7 +184,7 @@ def test_tied_columns_are_named_with_the_settings_that_choose(read):
     checkins, _ = read(text, poi_column="poi_id")
     assert checkins.poi_ids.to_pylist() == ["b"]
     assert checkins.utc_offset_minutes.tolist() == [-420]
-    assert read(text.replace("-420", "North"), poi_column="3")[0].utc_offset_minutes.tolist() == [0]
+    assert read(text.replace("-420", "North"), poi_column="3")[1].offset_sources == {"places": 1}
 
 
 def test_an_unknown_layout_is_read_by_column_numbers(read, plain):
@@ -204,13 +203,17 @@ def test_an_unknown_layout_is_read_by_column_numbers(read, plain):
         (HEADER, "no check-ins"),
         (CLEAN.replace("user_id", "who"), "no column for the user among: who, poi_id"),
         ("Ort,Nutzer,Zeit\nv,u,1709280000\n", "among: Ort, Nutzer, Zeit"),
-        ("user,poi,time\nu,v,1709280000\n", "--pois FILE"),
+        ("user,poi,time,lat\nu,v,1709280000,1\n", "no column for the longitude"),
+        (CLEAN.replace("p2", "1.23457E+11"), "'1.23457E.11' was rounded"),
+        (CLEAN.replace("007", "9007199254740994.0"), "user id .* was rounded"),
+        (gzip.compress(CLEAN.encode()), "a binary file"),
+        (pickle.dumps(ROWS), "a binary file"),
+        (b"SQLite format 3\x00" + bytes(range(256)), "a binary file"),
+        (CLEAN.replace(",Caf", ',"Caf', 1).replace("shop", 'shop"') + "cut,off\n", "line 2 opens a quote"),
         (CLEAN.encode("cp1252"), "--set encoding=cp1252"),
         ((CLEAN + "凯").encode()[:-1], "cut off inside a character"),
         (CLEAN.encode("utf-16"), "--set encoding=utf-16"),
         (CLEAN.replace(".", ","), "too many fields.*decimal comma"),
-        (CLEAN.replace(",Book", ',"Book'), "line 3 opens a quote"),
-        (CLEAN.replace(",Caf", ',"Caf'), "line 2 opens a quote"),
         ("user,poi,time,lat,lon\nu,v,1709280000,139.5,35.5\n", "look swapped"),
         ("x" * 200_000, "line 1 is longer than 100,000 bytes"),
         (CLEAN + BODY * 50 + "x" * 200_000, "line 206 is longer"),
@@ -229,7 +232,9 @@ def test_what_is_not_a_table_is_refused(tmp_path, save):
     for source, message in [
         (tmp_path / "absent.csv", "no such file"),
         (tmp_path, "a folder"),
-        (save(zipped("x"), ".xlsx"), "save it as CSV"),
+        (save(zipped("x"), ".xlsx"), "not a spreadsheet"),
+        (save("{", ".jsonl"), "one object a line"),
+        (save("x", ".pkl"), "save it as CSV"),
         (save(zipped("x", "ab"), ".zip"), "one file"),
         ([1, 2], "not list"),
     ]:
@@ -243,7 +248,7 @@ def test_a_named_encoding_is_used(read, plain, encoding):
 
 
 def test_too_many_rows_are_refused(read, monkeypatch):
-    monkeypatch.setattr("fastpoi.data.table.MAX_ROWS", 3)
+    monkeypatch.setattr("fastpoi.data.read.table.MAX_ROWS", 3)
     with pytest.raises(InputError, match="more than 3 rows"):
         read(CLEAN)
 
@@ -256,24 +261,22 @@ def test_skipped_rows_are_counted_and_kept_with_their_lines(read, tmp_path, monk
         "no POI": "u, ,1709280000,1,2,",
         "no time": "u,p,,1,-2,=1+1",
         "unreadable time": "u,p,2024-02-30 08:00,1,2,",
-        "no coordinates": "u,p,1709280000,,2,",
-        "unreadable coordinates": "u,p,1709280000,#N/A,2,",
+        "unreadable coordinates": "u,p,1709280000,north,2,",
         "coordinates out of range": "u,p,1709280000,91,2,",
-        "coordinates 0, 0": "u,p,1709280000,0,0.0,",
         "too many fields": "u,p,1709280000,1,2,a,b",
         "cut off": "u,p,17092",
     }
     two_lines = 'u,p,1709280000,1,2,"a, b, c, d, e,\n\nf"\n'
     checkins, report = read(f"Title\n{HEADER}\n{two_lines}\n{BODY * 10}" + "\n".join(bad.values()))
-    assert len(checkins.poi) == 41
+    assert len(checkins.poi) + report.duplicates == 41
     assert report.summary()["skipped_lines"] == {cause: [line] for line, cause in enumerate(bad, 47)}
-    assert "Skipped: 1 cut off (line 56)" in report.lines(short=True)
+    assert "Skipped: 1 cut off (line 54)" in report.lines(short=True)
     report.write_skipped(tmp_path / "skipped.csv")
     kept = list(csv.reader((tmp_path / "skipped.csv").read_text().splitlines()))
     assert kept[0] == ["line", "cause", *HEADER.split(",")]
     assert [row[1] for row in kept[1:]] == list(bad)
     assert kept[3] == ["49", "no time", "u", "p", "", "1", "-2", "'=1+1"]
-    assert kept[-1][:3] == ["56", "cut off", "u,p,17092"]
+    assert kept[-1] == ["54", "cut off", *[""] * 6]
 
 
 def test_a_fifth_of_the_rows_may_be_skipped_and_no_more(read):
@@ -291,9 +294,9 @@ def test_a_file_cut_inside_its_last_cell_loses_that_row(read):
 def test_the_report_gives_the_facts_of_the_file(read):
     _, report = read(CLEAN + "NA,p3,2024-03-15T12:00:00,40.735,-73.995,\nNA,p1,2024-03-15T12:00:00,40.7,-74,\n")
     facts = json.loads(json.dumps(report.summary()))
-    assert (facts["checkins"], facts["users"], facts["pois"], facts["duplicates"]) == (6, 3, 3, 1)
-    assert (facts["first"], facts["last"]) == ("2024-03-01T08:00:00Z", "2024-03-15T12:00:00Z")
-    assert (facts["return_share"], facts["tied_time_share"]) == (2 / 6, 2 / 6)
+    assert (facts["checkins"], facts["users"], facts["pois"], facts["duplicates"]) == (5, 3, 3, 1)
+    assert (facts["first"], facts["last"]) == ("2024-03-01T13:00:00Z", "2024-03-15T16:00:00Z")
+    assert (facts["return_share"], facts["tied_time_share"]) == (1 / 5, 1 / 5)
     assert facts["bounding_box"] == {"south": 40.7, "west": -74.02, "north": 40.735, "east": -73.995}
     assert facts["columns"]["poi"] == "poi_id"
     assert facts["notes"] == []
@@ -303,7 +306,7 @@ def test_the_report_gives_the_facts_of_the_file(read):
     ("text", "note"),
     [
         (CLEAN.replace("NA,p3", "na,p3"), "'NA' and 'na' look alike"),
-        (CLEAN.replace("p2", "1.23457E+11"), "looks rounded by a spreadsheet"),
+        ("user,poi,time,x,y\nu,p,1709280000,40,-74\n", "time alone"),
         (BODY + CLEAN, "passed over 4 lines above the table: '007,p1"),
         (CLEAN.replace("latitude,longitude", "longitude,latitude"), "may be swapped"),
         ("user,poi,time,lat,lon,utc_offset\nu,p,1709280000,40,-74,300\n", "check their sign"),
@@ -356,8 +359,7 @@ def test_a_damaged_file_is_refused_or_has_every_row_accounted_for(read):
             facts = read(bytes(content))[1].summary()
         except InputError:
             continue
-        joined_by_quotes = content.count(b'"') > 1
-        assert facts["checkins"] + sum(facts["skipped"].values()) == len(content.splitlines()) - 1 or joined_by_quotes
+        assert facts["checkins"] + facts["duplicates"] + sum(facts["skipped"].values()) == len(content.splitlines()) - 1
 
 
 def test_the_options_load_no_heavy_library_and_the_reader_no_torch():

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastpoi.data import delimited
 from fastpoi.data.options import ReadOptions
-from fastpoi.data.read import read_history
-from fastpoi.data.stamps import read_stamps
-from fastpoi.data.times import parse_moment, zone_offsets
+from fastpoi.data.read import delimited, read_history
+from fastpoi.data.read.stamps import read_stamps
+from fastpoi.data.read.times import parse_moment
+from fastpoi.data.zones import zone_offsets
 from fastpoi.errors import InputError
 
 EVENING = 1710441000  # 2024-03-14 18:30 UTC
@@ -21,36 +21,46 @@ NEW_YORK = "America/New_York"
 
 
 def read_times(columns, **options):
-    checkins, _ = read_history(pd.DataFrame({"poi": "p", **columns}), ReadOptions(**options))
+    checkins, _ = read_history(pd.DataFrame(columns).assign(poi=lambda rows: rows.index), ReadOptions(**options))
     return list(zip(checkins.time.tolist(), checkins.utc_offset_minutes.tolist(), strict=True))
 
 
 @pytest.mark.parametrize(
-    ("moment", "offset"),
+    ("moment", "bare"),
     [
-        ("2024-03-14T18:30:00Z", None),
-        ("2024-03-14 18:30", None),
-        ("2024-03-14 18:30:00.750000001 UTC", None),
-        ("2024-03-15T03:30:00+09:00", 540),
-        ("2024-03-14T14:30:00-0400", -240),
-        ("2024-03-14 14:30:00-04", -240),
-        ("20240314T183000Z", None),
-        ("2024/3/14 18:30", None),
-        ("Thu Mar 14 18:30:00 +0000 2024", None),
-        ("Thu, 14 Mar 2024 18:30:00 GMT", None),
-        ("March 14, 2024 at 6:30\u202fPM", None),
-        ("14-MAR-24 18.30", None),
-        ("3/14/24 6:30 p.m.", None),
-        ("14.03.2024 18:30", None),
-        ("1710441000", None),
-        (EVENING * 1000 + 999, None),
-        (EVENING * 10**9, None),
-        (datetime(2024, 3, 14, 18, 30), None),
-        (datetime(2024, 3, 15, 0, 15, tzinfo=timezone(timedelta(minutes=345))), 345),
+        ("2024-03-14T18:30:00Z", False),
+        ("2024-03-14 18:30", True),
+        ("2024-03-14 18:30:00.750000001 UTC", False),
+        ("2024-03-15T03:30:00+09:00", False),
+        ("2024-03-14T14:30:00-0400", False),
+        ("2024-03-14 14:30:00-04", False),
+        ("20240314T183000Z", False),
+        ("2024/3/14 18:30", True),
+        ("Thu Mar 14 18:30:00 +0000 2024", False),
+        ("Thu, 14 Mar 2024 18:30:00 GMT", False),
+        ("March 14, 2024 at 6:30\u202fPM", True),
+        ("14-MAR-24 18.30", True),
+        ("3/14/24 6:30 p.m.", True),
+        ("14.03.2024 18:30", True),
+        ("202403141830", True),
+        (20240314183000, True),
+        ("1710441000", False),
+        (EVENING * 1000 + 999, False),
+        (EVENING * 10**9, False),
+        (datetime(2024, 3, 14, 18, 30), True),
+        (datetime(2024, 3, 15, 0, 15, tzinfo=timezone(timedelta(minutes=345))), False),
     ],
 )
-def test_spellings_of_one_moment(moment, offset):
-    assert parse_moment(moment, None) == (EVENING, offset)
+def test_spellings_of_one_moment(moment, bare):
+    assert parse_moment(moment) == (EVENING, bare)
+
+
+def test_digits_that_spell_a_date_are_one_and_a_year_of_unix_times_is_not():
+    assert read_times({"time": [2024031418, 2024031500]}) == [(EVENING - 1800, 0), (EVENING + 19_800, 0)]
+    assert read_times({"time": [2024031418]}, time_unit="s") == [(2024031418, 0)]
+    for first, step in ((1_701_010_000, 1), (1_301_010_000, 3600), (2_024_000_000, 86_400)):
+        times = first + step * np.arange(400)
+        assert read_times({"time": times}) == [(time, 0) for time in times]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +68,7 @@ def test_spellings_of_one_moment(moment, offset):
     [
         *("", "soon", "18:30", "2023-02-29 10:00", "2024-03-14 25:00", "2024-03-14 18:3", "2024-03-14 13:00 pm"),
         *("2024-03-14T18:30:00+19:00", "2024-03-14 18:30 EST", "0001-01-01", "14 Marsh 2024", "inf"),
-        *("20240314", "202403141830", "45365.77", "1.71E+09"),
+        *("20241314", "45365.77", "1.71E+09"),
     ],
 )
 def test_what_is_no_certain_time_is_refused(moment):
@@ -67,22 +77,27 @@ def test_what_is_no_certain_time_is_refused(moment):
 
 
 def test_a_zone_places_bare_stamps_and_only_labels_the_others():
-    assert parse_moment("2024-03-14 14:30", "america/new york") == (EVENING, -240)
-    assert parse_moment("2024-03-14T18:30Z", NEW_YORK) == (EVENING, -240)
-    assert parse_moment(EVENING, "UTC+5:30") == (EVENING, 330)
-    assert parse_moment("2024-03-15T03:30+09:00", NEW_YORK) == (EVENING, 540)
+    for stamp in ("2024-03-14 14:30", "2024-03-14T18:30Z", "2024-03-15T03:30+09:00", EVENING):
+        assert read_times({"time": [stamp]}, timezone="america/new york") == [(EVENING, -240)]
+        assert read_times({"time": [stamp], "lat": 40.7, "lon": -74.0}) == [(EVENING, -240)]
+    assert read_times({"time": [EVENING], "lat": 40.7, "lon": -74.0}, timezone="UTC+5:30") == [(EVENING, 330)]
+
+
+def test_each_city_of_a_file_has_its_own_clock():
+    rows = {"time": ["2024-03-14 14:30", "2024-03-15 03:30"], "lat": [40.7, 35.7], "lon": [-74, 139.7]}
+    assert read_times(rows) == [(EVENING, -240), (EVENING, 540)]
 
 
 @pytest.mark.parametrize("zone", ["New York", "localtime", "-300", "../UTC"])
 def test_unknown_zones_are_refused(zone):
     with pytest.raises(InputError, match="unknown time zone"):
-        parse_moment(EVENING, zone)
+        read_times({"time": [EVENING]}, timezone=zone)
 
 
 def test_offsets_change_at_the_very_second():
     change = 1710054000
     assert zone_offsets(NEW_YORK, np.array([change - 1, change])).tolist() == [-300, -240]
-    assert parse_moment("2024-11-03 01:30", NEW_YORK)[1] == -240
+    assert read_times({"time": ["2024-11-03 01:30"]}, timezone=NEW_YORK)[0][1] == -240
 
 
 def test_the_machines_zone_is_never_used(monkeypatch):
@@ -91,7 +106,7 @@ def test_the_machines_zone_is_never_used(monkeypatch):
         time.tzset()
         found = parse_moment(datetime(2024, 3, 14, 18, 30)), read_times({"time": ["14 Mar 2024 18:30"]})
     time.tzset()
-    assert found == ((EVENING, None), [(EVENING, 0)])
+    assert found == ((EVENING, True), [(EVENING, 0)])
 
 
 @pytest.mark.parametrize("cell", [-240, -240.0, -4, -14400, "-04:00", "-0400", "UTC-4", NEW_YORK])
@@ -99,10 +114,10 @@ def test_spellings_of_an_offset_column(cell):
     assert read_times({"time": [EVENING], "timezone": [cell]}) == [(EVENING, -240)]
 
 
-def test_the_column_goes_before_the_stamp_and_the_stamp_before_the_zone():
+def test_the_column_goes_before_the_zone_and_the_zone_before_the_stamp():
     stamps = ["2024-03-14T19:30:00+01:00", "2024-03-14T19:30:00+01:00", "2024-03-14T18:30:00+00:00"]
     found = read_times({"time": stamps, "utc_offset": [540, None, None]}, timezone=NEW_YORK)
-    assert found == [(EVENING, 540), (EVENING, 60), (EVENING, -240)]
+    assert found == [(EVENING, 540), (EVENING, -240), (EVENING, -240)]
     with pytest.raises(InputError, match="unreadable UTC offset"):
         read_times({"time": [EVENING], "utc_offset": [-7777]})
 

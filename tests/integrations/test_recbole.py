@@ -12,7 +12,7 @@ from recbole.trainer import Trainer
 
 from examples.checkins import load_checkins
 from examples.recbole_sasrec import accuracy, fit, prepare
-from fastpoi.integrations.recbole import TrajectorySASRec
+from fastpoi.integrations.recbole import NextPOISASRec, TrajectorySASRec
 
 
 @pytest.fixture(scope="module")
@@ -96,3 +96,25 @@ def test_the_example_learns_the_synthetic_city(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example"])
     runpy.run_path("examples/recbole_sasrec.py", run_name="__main__")
     assert ast.literal_eval(capsys.readouterr().out.splitlines()[-1])["acc@10"] > 0.2  # chance is 0.03
+
+
+def test_the_heads_scores_are_probabilities_and_its_loss_is_theirs_for_a_return(checkins, tmp_path):
+    config, (train, _, _) = prepare(checkins, tmp_path)
+    model, batch = NextPOISASRec(config, train.dataset).eval(), next(iter(train))
+    scores = model.full_sort_predict(batch)
+    torch.testing.assert_close(scores.exp().sum(1), torch.ones(len(scores)))
+    torch.testing.assert_close(
+        model.predict(batch), scores.gather(1, batch["item_id"][:, None])[:, 0], atol=1e-4, rtol=0
+    )
+    returns = batch[(batch["item_id_list"] == batch["item_id"][:, None]).any(1)]
+    torch.testing.assert_close(model.calculate_loss(returns), -model.predict(returns).mean())
+
+
+def test_an_item_with_no_coordinates_is_not_put_at_the_mean(tmp_path):
+    rows = pd.DataFrame(
+        {"user_id": [1] * 7 + [2] * 5, "item_id": [1, 2, 3, 2, 1, 2, 1] + [4] * 5, "timestamp": range(12)}
+    )
+    config, (train, _, _) = prepare(
+        rows.assign(latitude=rows.item_id.map({1: 40, 2: 40, 4: 60}), longitude=5.0), tmp_path
+    )
+    assert TrajectorySASRec(config, train.dataset).coords[train.dataset.token2id("item_id", "3")].tolist() == [40, 5]

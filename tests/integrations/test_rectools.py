@@ -11,7 +11,7 @@ from rectools.models import SASRecModel
 
 from examples.checkins import load_checkins
 from examples.rectools_sasrec import hold_out
-from fastpoi.integrations.rectools import trajectory_sasrec
+from fastpoi.integrations.rectools import next_poi_sasrec, trajectory_sasrec
 from fastpoi.nn import NegativeSampler, RelationBias, SampledSoftmaxLoss
 
 SMALL = {"n_factors": 16, "n_heads": 2, "n_negatives": 8, "session_max_len": 30, "epochs": 1, "batch_size": 50}
@@ -136,3 +136,39 @@ def test_the_example_learns_from_a_file(checkins, tmp_path, monkeypatch, capsys)
     monkeypatch.setattr(sys, "argv", ["example", str(tmp_path / "checkins.csv"), "--epochs", "10"])
     runpy.run_path("examples/rectools_sasrec.py", run_name="__main__")
     assert ast.literal_eval(capsys.readouterr().out.splitlines()[-1])["acc@10"] > 0.2  # chance is 0.03
+
+
+@pytest.fixture(scope="module")
+def with_head(dataset):
+    torch.manual_seed(0)
+    return next_poi_sasrec(get_val_mask_func=last_two, lightning_module_kwargs={"return_heads": 2}, **SMALL).fit(
+        dataset
+    )
+
+
+def test_the_head_gives_probabilities_and_the_hosts_filters_choose_among_them(with_head, dataset):
+    users, seen = [7, 3, 12], dataset.get_raw_interactions()
+    full = with_head.recommend(users, dataset, k=1000, filter_viewed=False)
+    assert np.exp(full.score).groupby(full.user_id).sum().tolist() == pytest.approx([1] * 3, abs=1e-4)
+    assert len(full.query("rank == 1").merge(seen).drop_duplicates("user_id")) == 3  # each user's own POI
+    items = full.item_id.unique()[::2]
+    found = with_head.recommend(users, dataset, k=5, filter_viewed=True, items_to_recommend=items)
+    allowed = full[full.item_id.isin(items)].merge(seen, "left", ["user_id", "item_id"]).query("weight != weight")
+    columns = ["user_id", "item_id", "score"]
+    pd.testing.assert_frame_equal(
+        found[columns], allowed.groupby("user_id").head(5)[columns].reset_index(drop=True), atol=1e-4
+    )
+
+
+def test_a_loaded_head_recommends_the_same_and_trains_on(with_head, dataset):
+    loaded = SASRecModel.loads(with_head.dumps())
+    assert loaded.torch_model.head.returns.num_heads == 2
+    pd.testing.assert_frame_equal(recommend(loaded, dataset), recommend(with_head, dataset))
+    loaded.fit_partial(dataset, min_epochs=1, max_epochs=1)
+    assert not torch.equal(loaded.torch_model.head.features, with_head.torch_model.head.features)
+
+
+@pytest.mark.parametrize("columns", [None, ("latitude", "longitude")])
+def test_the_head_needs_no_coordinates(checkins, columns):
+    dataset = hold_out(checkins.assign(latitude=checkins.latitude.mask(checkins.item_id % 4 == 0)))[0]
+    assert np.isfinite(recommend(next_poi_sasrec(columns, **SMALL).fit(dataset), dataset).score).sum() == 100

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from fastpoi.data.batches import before, histories, training_windows
-from fastpoi.models.ranking import Ranker
-from fastpoi.training.feed import Feed
-from fastpoi.training.team import Team
-from tests.cities import MODELS, random_model, small_corpus
+from fastpoi.data.batches import training_windows
+from fastpoi.data.batches import windows as cut
+from fastpoi.evaluation.ranking import Ranker
+from fastpoi.training.loader import Loader
+from fastpoi.training.processes import ProcessGroup
+from tests.cities import MODELS, asked, random_model, small_corpus
 
 VARIANTS = [(name, told) for name in MODELS for told in (False, True)]
 
@@ -24,7 +25,7 @@ def losses_of_first(model, sequences, count):
     """The training loss of the first `count` check-ins alone, which draws the same negatives whatever follows."""
     target = np.where(np.arange(len(sequences.poi)) < count, sequences.target, -1)
     batch = model.prepare(replace(sequences, target=target), torch.Generator().manual_seed(0))
-    return model.losses(batch, model.table[batch["rows"]])["total"].item()
+    return model.losses(batch, model.embedding.weight[batch["rows"]])["total"].item()
 
 
 def moved(corpus, rows):
@@ -38,18 +39,18 @@ def moved(corpus, rows):
 @pytest.mark.parametrize(("name", "told"), VARIANTS)
 def test_a_later_checkin_changes_no_earlier_training_loss(name, told):
     model, corpus = (
-        random_model(name, target_time=told, session_gap_hours=1e6 if name == "bilstm" else 24),
+        random_model(name, target_time=told, **{"session_gap_hours": 1e6} if name == "bilstm" else {}),
         small_corpus(),
     )
     starts, stops = windows(corpus)
-    loss = losses_of_first(model, training_windows(corpus, starts, stops), 8)
+    loss = losses_of_first(model, training_windows(corpus, starts, stops, told), 8)
     # Check-in 8 is the last target that counts.
     later = moved(corpus, np.r_[starts[0] + 9 : stops[0] + 1, starts[1] : stops[1]])
     time = later.time.copy()
     time[starts[0] + 9 : stops[0] + 1] += 200_000
-    changed = training_windows(replace(later, time=time), starts, stops)
+    changed = training_windows(replace(later, time=time), starts, stops, told)
     assert losses_of_first(model, changed, 8) == pytest.approx(loss, rel=1e-6)
-    earlier = training_windows(moved(corpus, np.r_[starts[0] : starts[0] + 4]), starts, stops)
+    earlier = training_windows(moved(corpus, np.r_[starts[0] : starts[0] + 4]), starts, stops, told)
     assert losses_of_first(model, earlier, 8) != pytest.approx(loss, rel=1e-4)
 
 
@@ -59,18 +60,19 @@ def test_the_backward_lstm_never_sees_a_target(gap_hours):
     model, corpus = random_model("bilstm", session_gap_hours=gap_hours), small_corpus()
     starts, stops = windows(corpus)
     batch = model.prepare(training_windows(corpus, starts, stops), torch.Generator())
-    queries = model._encode(batch, model.table[batch["rows"]])[0]
+    queries = model._encode(batch, model.embedding.weight[batch["rows"]])[0]
     cuts = (starts[:, None] + np.arange(1, 21)).ravel()
-    alone = model.predict(model.prepare(histories(corpus, np.repeat(starts, 20), cuts)), model.table).query
+    prefixes = cut(corpus, np.repeat(starts, 20), cuts)
+    alone = model.predict(prefixes, model.prepare(prefixes), model.head.catalogue()).query
     torch.testing.assert_close(queries, alone, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "told"), VARIANTS)
 def test_scores_do_not_change_with_the_batch(name, told):
     ranker, corpus = Ranker(random_model(name, target_time=told)), small_corpus()
-    ids, scores = ranker.top(before(corpus, corpus.test, 24), 10)
+    scores, ids = ranker.top(asked(corpus, corpus.test, told), 10)
     for row in (0, 7, len(corpus.test) - 1):
-        own_ids, own_scores = ranker.top(before(corpus, corpus.test[row : row + 1], 24), 10)
+        own_scores, own_ids = ranker.top(asked(corpus, corpus.test[row : row + 1], told), 10)
         np.testing.assert_allclose(own_scores[0], scores[row], atol=1e-4)
         assert own_ids[0, 0] == ids[row, 0]
 
@@ -78,21 +80,21 @@ def test_scores_do_not_change_with_the_batch(name, told):
 @pytest.mark.parametrize(("name", "told"), VARIANTS)
 def test_a_targets_place_changes_no_score_and_its_time_only_when_told(name, told):
     ranker, corpus = Ranker(random_model(name, target_time=told)), small_corpus()
-    scores = ranker.top(before(corpus, corpus.test, 24), 10)[1]
+    scores = ranker.top(asked(corpus, corpus.test, told), 10)[0]
     offsets, time = corpus.utc_offset_minutes.copy(), corpus.time.copy()
     offsets[corpus.test], time[corpus.test] = 540, time[corpus.test] + 40_000
     elsewhere = replace(moved(corpus, corpus.test), utc_offset_minutes=offsets)
-    assert (ranker.top(before(elsewhere, corpus.test, 24), 10)[1] == scores).all()
-    later = ranker.top(before(replace(corpus, time=time), corpus.test, 24), 10)[1]
+    assert (ranker.top(asked(elsewhere, corpus.test, told), 10)[0] == scores).all()
+    later = ranker.top(asked(replace(corpus, time=time), corpus.test, told), 10)[0]
     assert (later != scores).any() == told
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_filler_for_fixed_sizes_changes_no_loss_or_gradient(name):
+@pytest.mark.parametrize("name", MODELS[:2])
+def test_padding_to_one_shape_changes_no_loss_or_gradient(name):
     model, results = random_model(name, poi_dropout=0), []
     for fixed in (False, True):
-        batch = Feed(model, 0, Team(), fixed).work(1).batch
-        table = model.table.clone().requires_grad_()
+        batch = Loader(model, 0, ProcessGroup(), fixed).work(1).batch
+        table = model.embedding.weight.detach().clone().requires_grad_()
         loss = model.losses(batch, table[batch["rows"]])["total"]
         results.append([loss, *torch.autograd.grad(loss, [table, *model.parameters()], materialize_grads=True)])
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)

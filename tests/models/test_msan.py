@@ -3,18 +3,18 @@ import pytest
 import torch
 
 from fastpoi import Trajectory, relation_bias
-from fastpoi.training.feed import Feed
-from fastpoi.training.team import Team
+from fastpoi.training.loader import Loader
+from fastpoi.training.processes import ProcessGroup
 from tests.cities import MODELS, city_frame, corpus_of, random_model
 
 
 def first_losses(model):
-    batch = Feed(model, 0, Team()).work(0).batch
-    return batch, model.losses(batch, model.table[batch["rows"]])
+    batch = Loader(model, 0, ProcessGroup()).work(0).batch
+    return batch, model.losses(batch, model.embedding.weight[batch["rows"]])
 
 
 def test_two_knots_are_equation_1_summed_over_its_vector():
-    intervals = random_model("msan").intervals
+    intervals = random_model("msan").encoder.intervals
     times = torch.tensor([[0, 5000, 90_000]])
     bias = relation_bias(Trajectory(times), *intervals(with_distance=False))[0, 0]
     gap, upper = (times.T - times).abs()[..., None], intervals.longest_seconds
@@ -39,15 +39,15 @@ def test_the_joint_loss_weighs_the_two_tasks():
 )
 def test_the_ablations_are_options_and_follow_the_data(settings, dropped, encoders, note):
     model = random_model("msan", corpus_of(city_frame().drop(columns=dropped)), **settings)
-    assert (len(model.intention_module.layers) if model.has_intention else 0) == encoders
+    assert (len(model.intention.layers) if model.intention else 0) == encoders
     assert ("intention" in first_losses(model)[1]) == bool(encoders)
     assert [note in line for line in model.notes] == [True] * bool(note)
 
 
 def test_the_papers_negatives_are_never_the_users_own():
     model = random_model("msan")
-    feed = Feed(model, 0, Team())
-    sequences, batch = feed.plan.batch(0), feed.work(0).batch
+    loader = Loader(model, 0, ProcessGroup())
+    sequences, batch = loader.plan.batch(0), loader.work(0).batch
     users, pois = model.corpus.visits()
     owner = sequences.user[sequences.sequence][:, None]
     assert not np.isin(owner << 32 | batch["candidates"][:, 1:].numpy(), users << 32 | pois).any()

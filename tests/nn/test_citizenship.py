@@ -56,7 +56,8 @@ class Model(nn.Module):
         return self.part(x, Trajectory(times, coords, mask))
 
 
-every_module = pytest.mark.parametrize("kind", [name for name in fastpoi.nn.__all__ if name != "NegativeSampler"])
+SAMPLING = ("NegativeSampler", "NextPOIHead")  # they work on the CPU, and have tests of their own
+every_module = pytest.mark.parametrize("kind", [name for name in fastpoi.nn.__all__ if name not in SAMPLING])
 
 
 def inputs(batch=3, n=7, dtype=torch.float32):

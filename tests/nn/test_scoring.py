@@ -48,8 +48,9 @@ def test_ranking_agrees_with_the_training_scores():
 def test_half_precision_leaves_the_places_alone():
     scorer, _, given = catalogue()
     ids = torch.arange(21).expand(4, -1)
-    wanted = scorer.distance_term(given["anchors"], ids)
-    torch.testing.assert_close(scorer.half().distance_term(given["anchors"], ids).float(), wanted, rtol=0, atol=1e-3)
+    inputs = torch.zeros(4, 1), torch.zeros(21, 1), ids, None, given["anchors"]
+    wanted = scorer(*inputs)
+    torch.testing.assert_close(scorer.half()(*inputs), wanted, rtol=0, atol=1e-3)
 
 
 def test_mistakes_are_named():

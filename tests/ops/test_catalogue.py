@@ -28,7 +28,7 @@ def draw(rows, pois, size, degrees=1.0):
 def check(arguments, scores, k, dtype=torch.float32):
     rows, pois = scores.shape
     targets = torch.randint(pois, (rows,))
-    bar = scores.gather(1, targets[:, None])
+    threshold = scores.gather(1, targets[:, None])
     scores = scores.masked_fill((arguments["exclude"][:, :, None] == torch.arange(pois)).any(1), -torch.inf)
     arguments = arguments | {"query": arguments["query"].to(dtype)}
     found = scan_catalogue(**arguments, k=k, logsumexp=True, targets=targets)
@@ -40,10 +40,10 @@ def check(arguments, scores, k, dtype=torch.float32):
     assert torch.equal(found.ids < 0, best == -torch.inf)
     ordered = found.ids.sort().values
     assert ((ordered.diff() > 0) | (ordered[:, 1:] < 0)).all()
-    least, most = ((scores >= bar + margin).sum(1) for margin in (TOLERANCE, -TOLERANCE))
+    least, most = ((scores >= threshold + margin).sum(1) for margin in (TOLERANCE, -TOLERANCE))
     reaches_itself = scores.gather(1, targets[:, None])[:, 0] > -torch.inf
     assert ((least + reaches_itself <= found.counts) & (found.counts <= most)).all()
-    counts = scan_catalogue(**arguments, bars=bar[:, 0]).counts
+    counts = scan_catalogue(**arguments, thresholds=threshold[:, 0]).counts
     assert ((least <= counts) & (counts <= most)).all()
 
 
@@ -121,7 +121,7 @@ def test_the_best_poi_reaches_its_own_score_exactly(preferred):
     arguments, _ = draw(20 if preferred == "triton" else 200, 100, 50)
     best = scan_catalogue(**arguments, k=1)
     assert (scan_catalogue(**arguments, targets=best.ids[:, 0]).counts == 1).all()
-    assert (scan_catalogue(**arguments, bars=best.scores[:, 0]).counts == 1).all()
+    assert (scan_catalogue(**arguments, thresholds=best.scores[:, 0]).counts == 1).all()
 
 
 @only("triton")
@@ -158,7 +158,7 @@ def test_half_precision_and_autocast_are_scored_in_float32():
         ({"targets": torch.tensor([0, 9])}, "targets has an id"),
         ({"targets": torch.tensor([0, -1])}, "targets has an id"),
         ({"targets": torch.tensor([0, 1]).int()}, "targets"),
-        ({"targets": torch.tensor([0, 1]), "bars": torch.ones(2)}, "both"),
+        ({"targets": torch.tensor([0, 1]), "thresholds": torch.ones(2)}, "both"),
         ({"exclude": torch.tensor([[0], [9]])}, "exclude has an id"),
         ({"exclude": torch.tensor([[0], [-2]])}, "exclude has an id"),
         ({"exclude": torch.tensor([0, 1])}, "exclude"),

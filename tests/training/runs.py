@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 import fastpoi
-from fastpoi.training.folder import CHECKPOINT, RunFolder
+from fastpoi.runs.folder import CHECKPOINT, RunFolder
 from tests.cities import SMALL, as_flags
 
 

@@ -1,5 +1,6 @@
 """No run is lost. These tests stop real processes."""
 
+import os
 import resource
 import shutil
 import signal
@@ -10,8 +11,8 @@ import torch
 
 import fastpoi
 from fastpoi import InputError
-from fastpoi.training import folder, step
-from fastpoi.training.folder import CHECKPOINT, MODEL, RunFolder
+from fastpoi.runs.folder import CHECKPOINT, MODEL, RunFolder
+from fastpoi.training.optimiser import Optimiser
 from tests.cities import MODELS
 from tests.training.runs import differences, start, train
 
@@ -59,14 +60,14 @@ def test_a_stopped_process_resumes_to_the_same_weights(stop, name, city_file, tm
 @pytest.mark.parametrize("settings", [{"epochs": 2}, {"refit": True, "max_epochs": 1}])
 def test_a_run_resumes_from_a_stop_at_every_write(settings, city, tmp_path, monkeypatch):
     settings = settings | {"checkpoint_seconds": 0, "batch_checkins": 600}
-    replace, states = folder.os.replace, []
+    replace, states = os.replace, []
 
     def keep_a_copy(source, target):
         states.append(shutil.copytree(tmp_path / "whole", tmp_path / str(len(states))))
         replace(source, target)
 
     with monkeypatch.context() as patch:
-        patch.setattr(folder.os, "replace", keep_a_copy)
+        patch.setattr(os, "replace", keep_a_copy)
         train(city, tmp_path / "whole", **settings)
     assert len(states) > 8
     for state in states:
@@ -114,15 +115,33 @@ def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint(city_file, tmp
         and f"cannot write {tmp_path / 'run' / CHECKPOINT}" in message
         and "Traceback" not in message
     )
-    assert not differences(tmp_path / "run", tmp_path / "before") and not (tmp_path / "run" / ".partial").exists()
+    assert not differences(tmp_path / "run", tmp_path / "before") and not list(tmp_path.glob("run/*.partial"))
 
 
 def test_a_nan_stops_the_run_and_leaves_the_last_checkpoint(city, tmp_path, monkeypatch):
     train(city, tmp_path / "run", epochs=1)
     shutil.copytree(tmp_path / "run", tmp_path / "before")
-    gradients = step.Learner._gradients
-    monkeypatch.setattr(step.Learner, "_gradients", lambda *given: [grad * torch.nan for grad in gradients(*given)])
+    gradients = Optimiser.gradients
+    monkeypatch.setattr(Optimiser, "gradients", lambda *given: [grad * torch.nan for grad in gradients(*given)])
     with pytest.raises(InputError, match="NaN"):
         train(city, tmp_path / "run", resume=True, epochs=2, checkpoint_seconds=0)
     assert not differences(tmp_path / "run", tmp_path / "before")
     assert not differences(tmp_path / "run", tmp_path / "before", MODEL)
+
+
+@pytest.mark.parametrize("epochs", [1, 2, 3])
+def test_a_model_whose_checkpoint_was_deleted_is_never_replaced(run, city, epochs, tmp_path):
+    out = shutil.copytree(run.folder.path, tmp_path / "run")
+    (out / CHECKPOINT).unlink()
+    before = {path.name: path.read_bytes() for path in out.iterdir()}
+    with pytest.raises(InputError, match="no checkpoint"):
+        train(city, out, resume=True, epochs=epochs)
+    assert {path.name: path.read_bytes() for path in out.iterdir()} == before
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: path.write_bytes(path.read_bytes()[:-4] + b"oops")])
+def test_a_resume_does_not_report_success_on_a_damaged_model(run, city, damage, tmp_path):
+    out = shutil.copytree(run.folder.path, tmp_path / "run")
+    damage(out / MODEL)
+    with pytest.raises(InputError, match=f"{MODEL} is damaged"):
+        train(city, out, resume=True)

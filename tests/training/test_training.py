@@ -1,21 +1,62 @@
 import json
+import pickle
 import shutil
+from dataclasses import dataclass, make_dataclass, replace
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import fastpoi
-from fastpoi import InputError
-from fastpoi.training.folder import CHECKPOINT, DATA, MODEL
-from tests.cities import MODELS, city_frame
+from fastpoi import InputError, models
+from fastpoi.models.base import Encoding, Recommender
+from fastpoi.models.parts.head import make_head
+from fastpoi.runs.folder import CHECKPOINT, DATA, MODEL
+from fastpoi.training.loader import Loader
+from fastpoi.training.optimiser import Optimiser
+from fastpoi.training.processes import ProcessGroup
+from tests.cities import MODELS, random_model
 from tests.training.runs import differences, train
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_each_model_learns_more_than_popularity(name, tmp_path):
-    rates = {"learning_rate": 0.01, "embedding_learning_rate": 0.03}
-    result = train(city_frame(300, 150, 5000), tmp_path, model=name, epochs=6, dim=24, dropout=0, **rates).evaluate()
-    assert result["model"]["mrr"] > 1.2 * result["baselines"]["popular"]["mrr"]
+def test_each_model_learns_what_neither_counting_nor_its_initial_weights_know(name, tmp_path):
+    """Everyone walks round one ring of POIs, from anywhere, and never gets back to where they began."""
+    user, step = np.divmod(np.arange(200 * 6), 6)
+    poi = (user * 7 + step) % 40
+    spots = np.random.default_rng(0).random((40, 2)) / 10
+    rows = pd.DataFrame(
+        {"user": user, "poi": poi, "time": 1_700_000_000 + 3600 * step, "lat": 40 + spots[poi, 0], "lon": spots[poi, 1]}
+    )
+    settings = {"model": name, "epochs": 12, "dim": 24, "dropout": 0, "poi_dropout": 0, "batch_checkins": 100}
+    learned = train(rows, tmp_path / "a", learning_rate=0.01, embedding_learning_rate=0.03, **settings).evaluate()
+    rates = dict.fromkeys(("learning_rate", "embedding_learning_rate", "curve_learning_rate"), 0)
+    untrained = train(rows, tmp_path / "b", **settings | rates | {"epochs": 1}).evaluate()
+    assert learned["model"]["mrr"] > 0.2 > 0.1 > max(untrained["model"]["mrr"], learned["baselines"]["decayed"]["mrr"])
+
+
+def test_the_optimiser_is_adamw_with_a_rate_for_curves_and_a_running_average():
+    model = random_model("msan-plus", dropout=0, average_decay=0.5).train()
+    optimiser, config = Optimiser(model, ProcessGroup()), model.config
+    twins = {name: model.get_parameter(name).detach().clone() for name in optimiser.names}
+    curves = {name for name in twins if "relation" in name or name.endswith((".steps", ".match_bias"))}
+    plain = torch.optim.AdamW(
+        [twins[name] for name in twins.keys() - curves], config.learning_rate, weight_decay=config.weight_decay
+    )
+    plain.add_param_group(
+        {"params": [twins[name] for name in curves], "lr": config.curve_learning_rate, "weight_decay": 0}
+    )
+    average, work = dict(twins), Loader(model, 0, ProcessGroup()).work(0)
+    for share in (1, 4 / 5, 4 / 6, 4 / 7, 0.5, 0.5, 0.5):
+        for twin, grad in zip(twins.values(), optimiser.gradients(work.batch, work.targets)[1:], strict=True):
+            twin.grad = grad
+        plain.step()
+        optimiser.step(work.batch, work.targets)
+        average = {name: (1 - share) * average[name] + share * twins[name] for name in twins}
+    with optimiser.averaged():
+        torch.testing.assert_close({name: model.get_parameter(name) for name in twins}, average, atol=1e-4, rtol=0)
+    torch.testing.assert_close({name: model.get_parameter(name) for name in twins}, twins, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -67,7 +108,7 @@ def test_a_refit_trains_on_all_rows_for_the_chosen_epochs_and_is_not_evaluated(c
     scores = [entry["mrr"] for entry in searched.history]
     train(city, tmp_path / "told", refit=True, epochs=scores.index(max(scores)) + 1)
     assert not differences(tmp_path / "searched", tmp_path / "told", MODEL)
-    assert searched.loaded().ranker.model.corpus.poi_counts.sum() == len(city)
+    assert searched.model.corpus.poi_counts.sum() == len(city)
     with pytest.raises(InputError, match="refit"):
         searched.evaluate()
 
@@ -84,7 +125,7 @@ def test_data_too_small_to_learn_or_to_stop_on_is_refused_and_leaves_no_folder(c
     with pytest.raises(InputError, match="--epochs"):
         train(city.groupby("user").head(2), tmp_path / "run")
     assert not (tmp_path / "run").exists()
-    assert len(train(city.groupby("user").head(2), tmp_path / "run", epochs=1).recommend(city["user"][0])) == 10
+    assert len(train(city.groupby("user").head(2), tmp_path / "run", epochs=1).recommend(city["user"][0], k=5)) == 5
 
 
 def test_a_run_moves_and_holds_only_json_and_safetensors(run, tmp_path):
@@ -122,8 +163,8 @@ def test_a_damaged_run_is_refused(run, name, damage, tmp_path):
 
 def test_a_newer_format_is_refused(run, tmp_path):
     path = shutil.copytree(run.folder.path, tmp_path / "copy") / "run.json"
-    path.write_text(json.dumps({"format": 2}))
-    with pytest.raises(InputError, match="format 2"):
+    path.write_text(json.dumps({"format": 99}))
+    with pytest.raises(InputError, match="format 99"):
         fastpoi.load(path.parent)
 
 
@@ -144,6 +185,8 @@ def test_skipped_rows_are_kept_in_the_run(city, tmp_path):
         ({"model": "sasrec"}, "choose one of msan-plus"),
         ({"exclude": "anchor"}, "drawable"),
         ({"model": "bilstm", "layers": 3}, "not a setting of bilstm"),
+        ({"backend": "fast"}, "choose one of auto"),
+        ({"model": "custom"}, "your own encoder"),
         ({"device": "tpu"}, "choose cpu"),
         ({"device": "cuda:99"}, "GPUs"),
     ],
@@ -151,3 +194,41 @@ def test_skipped_rows_are_kept_in_the_run(city, tmp_path):
 def test_a_bad_setting_is_named(settings, cause, city, tmp_path):
     with pytest.raises(InputError, match=cause):
         train(city, tmp_path, **settings)
+
+
+def test_a_config_holds_its_models_settings_and_no_others():
+    msan = fastpoi.Config(model=" MSAN", dim="20")
+    assert (msan.model, msan.dim, msan.context, msan.loss) == ("msan", 20, 100, "bce")
+    assert msan == fastpoi.Config.create(Model="msan", dim=20, seed=None) == pickle.loads(pickle.dumps(msan))
+    assert not hasattr(fastpoi.Config(model="bilstm"), "knots")
+    with pytest.raises(InputError, match="from 1 to 256"):
+        replace(msan, dim=0)
+    with pytest.raises(InputError, match="settings of msan"):
+        replace(msan, model="bilstm")
+
+
+def test_a_new_model_joins_by_one_entry_and_a_new_setting_disturbs_no_run(run, city, tmp_path, monkeypatch):
+    @dataclass(frozen=True, kw_only=True)
+    class MeanConfig(fastpoi.Config):
+        model: str = "mean"
+        scale: float = 2.0
+
+    class Mean(Recommender):
+        config_type = MeanConfig
+
+        def __init__(self, config, corpus):
+            super().__init__(config, corpus)
+            self.head = make_head(config, corpus, composed=True)
+
+        def describe(self, sequences, generator):
+            return {"poi_rows": self.poi_rows(sequences, generator)}
+
+        def encode(self, batch, table):
+            return Encoding(self.config.scale * table[batch["poi_rows"]].mean(1))
+
+    monkeypatch.setitem(models.MODELS, "mean", Mean)
+    assert train(city, tmp_path, model="mean", scale=3, epochs=1).config.scale == 3
+    assert isinstance(fastpoi.load(tmp_path).model, Mean)
+    wider = make_dataclass("Wider", [("added", int, 7)], bases=(type(run.config),), frozen=True)
+    monkeypatch.setattr(type(run.model), "config_type", wider)
+    assert fastpoi.load(run.folder.path).config.added == 7

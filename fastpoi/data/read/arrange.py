@@ -1,0 +1,83 @@
+"""From usable rows to check-ins: on their local clocks, in order, and each once."""
+
+import numpy as np
+
+from fastpoi.data.checkins import Checkins
+from fastpoi.data.pairs import pair_keys
+from fastpoi.data.pois import nearest_placed
+from fastpoi.data.read.categories import Hierarchy, build_categories, category_key
+from fastpoi.data.read.rows import Rows
+from fastpoi.data.read.times import PLACES
+from fastpoi.data.zones import local_offsets
+
+_CHUNK_ROWS = 1 << 22
+
+
+def use_local_zones(rows: Rows, coords: np.ndarray | None = None) -> None:
+    """Put the rows that have no offset from a column or a setting on the clocks of their places.
+
+    A row with no coordinates takes those of its user's nearest row that has some, or else of any row.
+    """
+    moments, coords = rows.moments, rows.coords if coords is None else coords
+    unsettled, placed = np.flatnonzero(moments.source < PLACES), ~np.isnan(coords[:, 0])
+    if not len(unsettled) or not placed.any():
+        return
+    lenders = unsettled
+    if not placed[unsettled].all():
+        user, lender = rows.labels["user"].codes, np.empty(len(placed), np.int64)
+        order = np.lexsort((moments.seconds, user))
+        nearest = nearest_placed(user[order], placed[order])
+        by_longitude = np.flatnonzero(placed)[np.argsort(coords[placed, 1], kind="stable")]
+        lender[order] = np.where(nearest >= 0, order[nearest], by_longitude[len(by_longitude) // 2])
+        lenders = lender[unsettled]
+    for start in range(0, len(unsettled), _CHUNK_ROWS):
+        own, at = unsettled[start : start + _CHUNK_ROWS], coords.take(lenders[start : start + _CHUNK_ROWS], 0)
+        moments.offset_minutes[own] = local_offsets(at, moments.seconds[own], moments.wall_clock[own])
+    moments.source[unsettled] = PLACES
+
+
+def arrange(rows: Rows, hierarchy: Hierarchy | None) -> tuple[Checkins, bool]:
+    """The check-ins, and whether the file runs from new to old."""
+    user, poi, category = rows.labels["user"], rows.labels["poi"], category_key(rows.labels)
+    categories, seconds = build_categories(rows.labels, hierarchy), rows.moments.unix_seconds
+    order, newest_first = _time_order(user.codes, poi.codes, seconds)
+    checkins = Checkins(
+        user_offsets=np.append(0, np.cumsum(np.bincount(user.codes[order], minlength=len(user.values)))),
+        poi=poi.codes[order],
+        time=np.floor(seconds[order]).astype(np.int64),
+        utc_offset_minutes=rows.moments.offset_minutes[order],
+        coords=rows.coords.take(order, axis=0),
+        category=np.full(len(order), -1, np.int32) if category is None else category.codes[order],
+        user_ids=user.values,
+        poi_ids=poi.values,
+        categories=categories,
+    )
+    return checkins, newest_first
+
+
+def _time_order(user: np.ndarray, poi: np.ndarray, seconds: np.ndarray) -> tuple[np.ndarray, bool]:
+    """The rows by user, then time, without those that repeat a user, POI and second: a copy would leak a target.
+
+    Also whether the file runs from new to old, which decides among equal times.
+    """
+    key = np.floor(seconds).astype(np.int64)
+    key += user.astype(np.int64) << 34  # two centuries of seconds fit below
+    order = np.argsort(key, kind="stable")
+    step = np.diff(key[order])
+    tied, moment = _ties(step)
+    if len(copies := np.delete(tied, np.unique(pair_keys(moment, poi[order[tied]]), return_index=True)[1])):
+        order = np.delete(order, copies)
+        tied, _ = _ties(step := np.diff(key[order]))
+    later = (step > 0) & (step < 1 << 33)
+    votes = 2 * np.count_nonzero(later & (order[1:] < order[:-1])) - np.count_nonzero(later)
+    newest_first = bool(votes > 0 if later.any() else np.sign(np.diff(seconds)).sum() < 0)
+    rows = order[tied]
+    order[tied] = rows[np.lexsort((-rows if newest_first else rows, seconds[rows], user[rows]))]
+    return order, newest_first
+
+
+def _ties(step: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From the steps between sorted keys: where a key equals a neighbour, and a number for each run of equals."""
+    follows = np.append(False, step == 0)
+    tied = np.flatnonzero(follows | np.append(step == 0, False))
+    return tied, np.cumsum(~follows[tied])

@@ -1,0 +1,1 @@
+"""Ranking, the counting baselines, metrics and reports."""

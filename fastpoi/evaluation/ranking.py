@@ -1,0 +1,113 @@
+"""From a model to the best POIs, or to a target's rank among all POIs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from fastpoi.data.batches import before
+from fastpoi.data.corpus import Corpus
+from fastpoi.data.sequences import Sequences
+from fastpoi.models.base import Recommender
+from fastpoi.nn.batch import Batch, to_device
+from fastpoi.nn.scores import NO_KEYS, Catalogue, Scores
+from fastpoi.ops.backend import use_backend
+
+_ROWS, _SLOTS = 256, 1 << 15
+
+
+class Ranker:
+    """A model in evaluation mode, with its catalogue for its current weights. Threads may share it."""
+
+    def __init__(self, model: Recommender, backend: str = "auto") -> None:
+        self.model, self.backend = model, backend
+        self._served: tuple[int, Catalogue] | None = None
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        device = self.model.embedding.weight.device.type
+        with torch.inference_mode(), use_backend(self.backend), torch.autocast(device, enabled=False):
+            yield
+
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        return self.model.head.catalogue()
+
+    def _offering(self, min_visitors: int) -> Catalogue:
+        if min_visitors <= 1:
+            return self.catalogue
+        if (served := self._served) is None or served[0] != min_visitors:
+            served = self._served = (
+                min_visitors,
+                self.model.head.catalogue(self.model.corpus.poi_visitors >= min_visitors),
+            )
+        return served[1]
+
+    def _batch(self, sequences: Sequences) -> Batch:
+        return to_device(self.model.prepare(sequences), self.model.embedding.weight.device)
+
+    def _scores(self, sequences: Sequences, catalogue: Catalogue) -> Scores:
+        return self.model.predict(sequences, self._batch(sequences), catalogue)
+
+    def top(
+        self,
+        sequences: Sequences,
+        k: int,
+        exclude: np.ndarray = NO_KEYS,
+        include: np.ndarray = NO_KEYS,
+        min_visitors: int = 0,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Scores.top, among the POIs that have `min_visitors`."""
+        with self._running():
+            return self._scores(sequences, self._offering(min_visitors)).top(k, exclude, include)
+
+    def ranks(self, sequences: Sequences, targets: np.ndarray) -> np.ndarray:
+        with self._running():
+            return self._scores(sequences, self.catalogue).rank(targets)
+
+    def explain(self, sequence: Sequences) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """For one sequence: the weight of each check-in, and the chance of each next category, if known.
+
+        With a return head, a weight is the chance of going back.
+        """
+        with self._running():
+            batch, table = self._batch(sequence), self.catalogue.table
+            attention, intention = self._scores(sequence, self.catalogue).attention, self.model.encode(batch, table)[1]
+            attention = self.model.attention(batch, table) if attention is None else attention
+            shares = None if intention is None else (intention.categories[1:] @ intention.features[-1]).softmax(0)
+        return None if attention is None else attention[
+            0
+        ].cpu().numpy(), None if shares is None else shares.cpu().numpy()
+
+
+def chunks(count: int, context: int, most: int = _ROWS) -> Iterator[slice]:
+    """Batches for prediction, of bounded memory."""
+    step = max(1, min(_ROWS, most, _SLOTS // context))
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def rank_targets(
+    ranker: Ranker, targets: np.ndarray, advance: Callable[[int], None] | None = None, share: tuple[int, int] = (0, 1)
+) -> np.ndarray:
+    """The model's rank of each target row. With a `share` of (i, n), process i of n leaves the others' ranks zero."""
+    corpus, config = ranker.model.corpus, ranker.model.config
+    ranks = np.zeros(len(targets), np.int64)
+    # Histories of about one length go together, as a batch pads its return head to the longest.
+    order = np.argsort(targets - corpus.user_offsets[corpus.user_of(targets)], kind="stable")
+    for number, chunk in enumerate(chunks(len(targets), config.context)):
+        rows = targets[order[chunk]]
+        if number % share[1] == share[0]:
+            sequences = before(corpus, rows, config.context, corpus.time[rows] if config.target_time else None)
+            ranks[order[chunk]] = ranker.ranks(sequences, corpus.poi[rows].astype(np.int64))
+        if advance is not None:
+            advance(len(rows))
+    return ranks
+
+
+def validation_sample(corpus: Corpus, users: int) -> np.ndarray:
+    """The validation targets of a fixed sample of users: the same for every seed and epoch."""
+    owner = corpus.user_of(corpus.validation)
+    chosen = np.random.default_rng(0).permutation(np.unique(owner))[:users]
+    return corpus.validation[np.isin(owner, chosen)]

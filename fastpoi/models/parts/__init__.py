@@ -1,0 +1,1 @@
+"""The parts that several models take, each beside its settings."""

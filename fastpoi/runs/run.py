@@ -1,0 +1,233 @@
+"""A trained run: evaluation and recommendations."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from fastpoi.config import Config
+from fastpoi.data.corpus import Corpus
+from fastpoi.data.read import read_history
+from fastpoi.data.read.sources import Source
+from fastpoi.data.read.times import parse_moment
+from fastpoi.data.text import quoted
+from fastpoi.devices import Placement, explaining_memory, find_placement
+from fastpoi.display import Display
+from fastpoi.errors import InputError
+from fastpoi.evaluation.ranking import Ranker, chunks, rank_targets
+from fastpoi.evaluation.reports import report
+from fastpoi.models import build_model, check_encoder
+from fastpoi.models.base import Recommender
+from fastpoi.runs.clocks import Clocks
+from fastpoi.runs.folder import CHECKPOINT, DATA, MODEL, RunFolder, checksum
+from fastpoi.runs.migrations import migrate_data, migrate_facts, migrate_weights
+from fastpoi.runs.recommendations import Asked, When, ask, recommend
+from fastpoi.runs.requests import Directory, Histories
+
+MAX_K = 10_000
+_ROWS_AT_ONCE = 100_000  # of the result
+_SMALLER_MODEL = "train with a lower dim or context"
+Moment = str | int | datetime
+
+
+class _Loaded(NamedTuple):
+    config: Config
+    data: dict[str, Any]
+    progress: dict[str, Any]
+    ranker: Ranker
+    directory: Directory
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: str | torch.device | None = None,
+    *,
+    backend: str | None = None,
+    model: nn.Module | None = None,
+) -> Run:
+    """Open a run folder.
+
+    Args:
+        device, backend: as in `train`.
+        model: for a run around your own encoder, an encoder like it. A copy of it gets the stored weights.
+    """
+    run = Run(path, find_placement(device, backend), model)
+    run.loaded()
+    return run
+
+
+class Run:
+    """Made by `fastpoi.train` and `fastpoi.load`. Threads may share one."""
+
+    def __init__(self, path: str | os.PathLike[str], placement: Placement, encoder: nn.Module | None = None) -> None:
+        self.folder, (self.device, self.backend) = RunFolder(os.path.abspath(os.path.expanduser(path))), placement
+        self._encoder, self._lock = encoder, threading.Lock()
+        self._loaded: _Loaded | None = None
+
+    def loaded(self) -> _Loaded:
+        with self._lock:
+            if self._loaded is None:
+                self._loaded = self._load()
+            return self._loaded
+
+    def _load(self) -> _Loaded:
+        folder = self.folder
+        config, data = folder.read_settings()
+        if not folder.has(MODEL) and not folder.has(CHECKPOINT):
+            raise InputError(f"{folder.path} has no weights yet; finish its training with --resume")
+        check_encoder(config, self._encoder)
+        rows, data = folder.load(DATA), migrate_facts(data)
+        if checksum(rows.arrays) != data["checksum"]:
+            raise folder.damaged(DATA, "it belongs to another run")
+        stored, corpus = folder.load(MODEL), Corpus.from_arrays(migrate_data(rows))
+        weights, progress = migrate_weights(stored, config), stored.facts
+        corpus = corpus.all_training() if progress["refit_epochs"] else corpus
+        try:
+            with torch.random.fork_rng([]), explaining_memory(self.device, _SMALLER_MODEL):
+                tensors = {name: torch.from_numpy(array) for name, array in weights.items()}
+                model = build_model(config, corpus, self._encoder, tensors).to(self.device)
+        except RuntimeError as error:
+            raise folder.misfit(MODEL, self._encoder is not None, error) from error
+        ranker = Ranker(model.eval().requires_grad_(False), self.backend)
+        return _Loaded(config, data, progress, ranker, Directory(corpus, Clocks(config, data, corpus)))
+
+    @property
+    def config(self) -> Config:
+        return self.loaded().config
+
+    @property
+    def model(self) -> Recommender:
+        """The trained module. Your own encoder is its `encoder`."""
+        return self.loaded().ranker.model
+
+    @cached_property
+    def history(self) -> list[dict[str, float]]:
+        """The losses and validation scores of each epoch; for a refit, those of the search before it, if any."""
+        progress = self.folder.facts(CHECKPOINT) if self.folder.has(CHECKPOINT) else self.loaded().progress
+        return progress["search_history"] or progress["history"]
+
+    def evaluate(self, split: str = "test", verbose: bool = False) -> dict[str, Any]:
+        """Rank every held-out check-in of `split` among all POIs, with the model and the counting baselines."""
+        config, data, progress, ranker, _ = self.loaded()
+        if split not in ("test", "validation"):
+            raise InputError(f"split is {split!r}; choose test or validation")
+        if config.refit:
+            raise InputError("this run was trained with --refit, so nothing is held out; evaluate a run without it")
+        corpus = ranker.model.corpus
+        targets = corpus.test if split == "test" else corpus.validation
+        if not len(targets):
+            raise InputError(f"the run has no {split} check-ins; a user needs at least three")
+        with Display(verbose).bar("ranking", len(targets)) as advance, explaining_memory(self.device, _SMALLER_MODEL):
+            ranks = rank_targets(ranker, targets, advance)
+        return {
+            "model_name": config.model,
+            "protocol": config.protocol,
+            "split": split,
+            "target_time": config.target_time,
+            "epoch": progress["best_epoch"],
+            "pois": corpus.pois,
+            "notes": data["split_notes"],
+        } | report(corpus, targets, ranks)
+
+    def recommend(
+        self,
+        users: Any = None,
+        *,
+        history: Source | None = None,
+        k: int = 10,
+        at: Moment | None = None,
+        new_only: bool = False,
+        min_visitors: int = 2,
+    ) -> pd.DataFrame:
+        """The top `k` POIs for one user id, a collection of them, the users of `history`, or else all users.
+
+        Args:
+            history: fresh check-ins, as a DataFrame or a file. They are added to what the run knows of their users.
+            at: the time of the next check-in. A target_time run needs it, and others refuse it.
+            new_only: leave out the POIs that a user has visited.
+            min_visitors: a POI that is new to the user needs so many visitors, or it may be somebody's home.
+
+        Returns:
+            The columns user, rank, poi, score, category, latitude, longitude, distance_km (from the last check-in),
+            is_return and source, which is "popular" for an empty history and otherwise "model".
+        """
+        frames = list(
+            self.recommend_batches(users, history=history, k=k, at=at, new_only=new_only, min_visitors=min_visitors)
+        )
+        return frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
+
+    def recommend_batches(
+        self,
+        users: Any = None,
+        *,
+        history: Source | None = None,
+        k: int = 10,
+        at: Moment | None = None,
+        new_only: bool = False,
+        min_visitors: int = 2,
+    ) -> Iterator[pd.DataFrame]:
+        """`recommend`, a batch of users at a time."""
+        if not isinstance(k, Integral) or not 1 <= k <= MAX_K:
+            raise InputError(f"k is {k!r}; it must be a whole number from 1 to {MAX_K:,}")
+        if not isinstance(min_visitors, Integral) or min_visitors < 0:
+            raise InputError(f"min_visitors is {min_visitors!r}; it must be a whole number, and 1 offers every POI")
+        for asked in self.requests(users, history, at, _ROWS_AT_ONCE // int(k)):
+            with explaining_memory(self.device, f"lower k ({k}), or {_SMALLER_MODEL}"):
+                frame = recommend(self.loaded().ranker, asked, int(k), new_only, int(min_visitors))
+            yield frame
+
+    def requests(self, users: Any, history: Source | None, at: Moment | None, most_users: int) -> Iterator[Asked]:
+        """What the model is asked, a batch of users at a time."""
+        config, _, _, _, directory = self.loaded()
+        when = self._moment(at)
+        if history is None:
+            numbers = np.arange(directory.corpus.users) if users is None else directory.find_users(users)
+            batches = (
+                directory.stored(numbers[own]) for own in chunks(max(len(numbers), 1), config.context, most_users)
+            )
+        elif users is None:
+            batches = self._fresh(history, most_users)
+        else:
+            raise InputError("users and history are both given; pass one, and name users in the history's user column")
+        return (ask(histories, config.context, when, directory.clocks) for histories in batches)
+
+    def _moment(self, at: Moment | None) -> When:
+        config, data = self.loaded()[:2]
+        if config.target_time and at is None:
+            raise InputError("this run was trained with --target-time; give the time of the next check-in with --at")
+        if at is None:
+            return None
+        if not config.target_time:
+            raise InputError("this run was trained without --target-time, so it cannot use --at; leave that out")
+        return parse_moment(
+            at, config.time_unit if config.time_unit == "min" else None, config.date_order or data["date_order"]
+        )
+
+    def _fresh(self, history: Source, most_users: int) -> Generator[Histories, None, None]:
+        config, data, _, _, directory = self.loaded()
+        options = replace(config, date_order=config.date_order or data["date_order"])
+        checkins, read = read_history(history, options, data["clock"] or "local", directory.settle)
+        for cause, count in read.skipped.counts.items():
+            lines = ", ".join(map(str, read.skipped.lines[cause][:5]))
+            warnings.warn(f"skipped {count:,} of the history's rows: {cause} (at {lines})", stacklevel=5)
+        if not len(checkins.user_ids):
+            yield directory.nobody()
+            return
+        numbers = directory.number(checkins)
+        if (numbers[0] >= directory.corpus.pois).all():
+            example = quoted(directory.corpus.poi_ids[0].as_py())
+            warnings.warn(f"the run knows none of the history's POIs; its ids look like {example}", stacklevel=5)
+        for chunk in chunks(len(checkins.user_ids), config.context, most_users):
+            yield directory.fresh(checkins, numbers, chunk)
