@@ -27,7 +27,7 @@ from fastpoi.ops.backend import use_backend
 from fastpoi.ops.catalogue import scan_catalogue
 from fastpoi.ops.curves import Curves
 from fastpoi.ops.returns import ReturnInputs, return_log_share
-from fastpoi.ops.rows import row_scores, row_sums
+from fastpoi.ops.rows import row_adam, row_scores, row_sums
 
 SHARED_LIMITS = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # bytes a block
 _SEARCH_BYTES = 40 * 16  # a loop of so few instructions looks for a sequence, and visits no tile
@@ -97,6 +97,7 @@ def _run(call: Call, batch: int, heads: int, n: int, packed: bool) -> torch.Tens
         return return_log_share(inputs, ids, ids)
     table, lists = k[:, 0].clone(), ids[:, None].repeat(1, heads)
     if call.op == "rows":
+        row_adam(table.detach(), torch.zeros(len(table), 2, call.size), ids, table.detach(), 1, 0.1, 0.0)
         return row_scores(row_sums(table, lists), table, lists)
     places = None if curves.distance is None else (curves.distance, *torch.zeros(2, 3, *shape))
     scan_catalogue(table, table, table[:, 0], places, lists, k=1, logsumexp=True, targets=ids)

@@ -3,6 +3,7 @@
     gather     out[n] = sum over j of weights[n, j] * table[ids[n, j]]
     dot        out[n, j] = query[n].table[ids[n, j]]
     scatter    the transpose of gather, from the ids in sorted order
+    adam       one AdamW step on the rows ids [N, 1], in place
 
 table is [P, d] and ids [N, k], all contiguous; `sizes` is (N, k, P). Absent weights are 1. An id outside the table
 reads zeros, because on CUDA nobody waits for its check.
@@ -92,6 +93,30 @@ def scatter_kernel(
     store_columns(table, rows, real, column, total, P)
 
 
+@triton.jit
+def adam_kernel(
+    table: tl.tensor,
+    ids: tl.tensor,
+    moments: tl.tensor,
+    grad: tl.tensor,
+    settings: tl.tuple,
+    sizes: tl.tuple,
+    P: tl.constexpr,
+) -> None:
+    """A program owns a block of `grad` [N, d]. `moments` is [P, 2, d]."""
+    step_size, beta1, beta2, variance_scale, eps, shrink = settings
+    numbers, real, column = _own_rows(reveal(sizes[0]), P)
+    rows = tl.load(ids + numbers, mask=real, other=-1)
+    real = (rows >= 0) & (rows < reveal(sizes[2]))
+    own = load_columns(grad, numbers, real, column, P).to(tl.float32)
+    mean = load_columns(moments, 2 * rows, real, column, P) * beta1 + own * (1 - beta1)
+    square = load_columns(moments, 2 * rows + 1, real, column, P) * beta2 + own * own * (1 - beta2)
+    change = step_size * mean / (tl.sqrt(square * variance_scale) + eps)
+    store_columns(table, rows, real, column, load_columns(table, rows, real, column, P) * shrink - change, P)
+    store_columns(moments, 2 * rows, real, column, mean, P)
+    store_columns(moments, 2 * rows + 1, real, column, square, P)
+
+
 def _launch(kernel: Any, call: Any, rows: int | None, *buffers: Any) -> None:
     """With programs for the blocks of a result of so many `rows`, or else for the ids."""
     (pois, size), tiling = call.table.shape, ROWS_TILING
@@ -132,3 +157,8 @@ def row_scores_backward(call: Any, outputs: list[Tensor], grad: Tensor, grads: M
         _launch(gather_kernel, call, len(grad), call.table, call.ids, grad, grads["query"])
     if "table" in grads:
         _scatter(call, call.query, grad, grads["table"])
+
+
+def row_adam(call: Any, moments: Tensor, grad: Tensor, settings: tuple[float, ...]) -> None:
+    _check_ids(call)
+    _launch(adam_kernel, call, len(grad), call.table, call.ids, moments, grad, settings)

@@ -153,3 +153,7 @@ def scan_catalogue(call: Any, found: Any) -> None:
     operands = map(view, (call.query, call.table, call.bias, call.anchors, call.points, call.curve))
     inputs = *operands, call.unit, view(call.exclude), view(call.targets), view(call.thresholds)
     _C.scan_catalogue(*inputs, *(x.numpy() if x.numel() else None for x in found), torch.get_num_threads())
+
+
+def row_adam(call: Any, moments: Tensor, grad: Tensor, settings: tuple[float, ...]) -> None:
+    _C.row_adam(view(call.table), view(moments), view(grad), view(call.ids[:, 0]), settings, torch.get_num_threads())

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastpoi import _C
 from fastpoi.ops.backend import choose_backend
-from fastpoi.ops.cpu import view
-from fastpoi.ops.operator import FusedOp
+from fastpoi.ops.operator import FusedOp, launcher
 
 
 class RowSums(NamedTuple):
@@ -72,9 +70,10 @@ def row_adam(
     beta1, beta2, eps = 0.9, 0.999, 1e-8
     step_size, variance_scale, shrink = rate / (1 - beta1**step), 1 / (1 - beta2**step), 1 - rate * weight_decay
     in_place = all(x.dtype == torch.float32 and x.is_contiguous() for x in (table, moments))
-    if choose_backend("auto", table.device, grad.dtype, ("cpp",) if in_place else ()) == "cpp":
+    backend = _backend(table, rows, grad.dtype) if in_place else "reference"
+    if backend != "reference":
         settings = step_size, beta1, beta2, variance_scale, eps, shrink
-        _C.row_adam(view(table), view(moments), view(grad), view(rows), settings, torch.get_num_threads())
+        launcher(backend, "rows", "row_adam")(RowSums(table, rows[:, None], backend), moments, grad, settings)
         return
     mean, square = moments[rows].unbind(1)
     mean, square = mean.lerp(grad, 1 - beta1), square.lerp(grad * grad, 1 - beta2)

@@ -69,7 +69,7 @@ def compiler():
 
 @_each(CORE)
 def test_core_kernels_compile(compiler, arch, call):
-    assert len(set(compiler(fingerprints, call, arch))) == (5 if call.op == "rows" else 3 if call.size else 2)
+    assert len(set(compiler(fingerprints, call, arch))) == (6 if call.op == "rows" else 3 if call.size else 2)
 
 
 @_each(CORE + REST)
@@ -77,7 +77,7 @@ def test_kernels_fit_the_chip(compiler, arch, call):
     for kernel in compiler(inspect_call, call, arch):
         assert kernel["shared"] <= SHARED_LIMITS[arch], kernel
         assert not kernel["atomics"], kernel
-        assert bool(kernel["tensor_core"]) == (call.size > 0 and kernel["kernel"] not in ("gather", "dot")), kernel
+        assert bool(kernel["tensor_core"]) == (call.size > 0 and kernel["kernel"] not in ("gather", "dot", "adam")), kernel
         if arch == 90 and call.dtype != "float32" and call.size <= 64 and call.op == "attention":
             assert kernel["spilled"] <= (0 if TUNED else 16), kernel
 

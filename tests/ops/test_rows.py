@@ -157,3 +157,9 @@ def test_a_zero_row_may_repeat_as_padding():
 @both_kernels
 def test_the_ops_pass_opcheck(preferred):
     opcheck(lambda: check(6, 5, (4, 3)), ["row_sums", "row_scores"], ["row_sums_backward", "row_scores_backward"])
+
+
+@only("triton")
+@pytest.mark.parametrize("size", [1, 50, 130])
+def test_tritons_row_adam_is_adamw_too(preferred, size):
+    check_adam(size, count=70)
