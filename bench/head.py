@@ -6,8 +6,7 @@ and the epoch that is best on validation is tested. A file's rows replace those 
 
 import argparse
 import json
-import statistics
-import time
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +37,11 @@ class Stock(nn.Module):
             layer = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, 0.3, batch_first=True, norm_first=True)
             self.layers = nn.TransformerEncoder(layer, 2, nn.LayerNorm(DIM), enable_nested_tensor=False)
 
+    @property
+    def table(self) -> Tensor:
+        """Tied to the input, as in SASRec, so that a return is easy to predict."""
+        return self.embedding.weight
+
     def forward(self, pois: Tensor) -> Tensor:
         x, n = self.dropout(self.embedding(pois) * DIM**0.5), pois.shape[1]
         if self.gru is not None:
@@ -53,6 +57,18 @@ def padded(corpus: Corpus, starts: np.ndarray, stops: np.ndarray) -> tuple[Tenso
     return torch.from_numpy(corpus.poi[rows]).long(), trajectory, torch.from_numpy(corpus.poi[rows + 1]).long()
 
 
+def full_cross_entropy_backward(hidden: Tensor, table: Tensor, targets: Tensor) -> None:
+    """cross_entropy(hidden @ table.T, targets).backward(), a few rows at a time."""
+    with torch.no_grad():
+        to_hidden, to_table, scores = [], torch.zeros_like(table), table.new_empty(128, len(table))
+        for rows, own in zip(hidden.split(128), targets.split(128), strict=True):
+            error = torch.softmax(torch.mm(rows, table.T, out=scores[: len(rows)]), 1, out=scores[: len(rows)])
+            error[torch.arange(len(rows)), own] -= 1
+            to_hidden.append(error @ table)
+            to_table.addmm_(error.T, rows)
+    torch.autograd.backward([hidden, table], [torch.cat(to_hidden) / len(hidden), to_table / len(hidden)])
+
+
 @torch.no_grad()
 def reciprocal_ranks(model: Stock, head: NextPOIHead | None, corpus: Corpus, targets: np.ndarray) -> np.ndarray:
     found = []
@@ -61,7 +77,7 @@ def reciprocal_ranks(model: Stock, head: NextPOIHead | None, corpus: Corpus, tar
         pois, trajectory, _ = padded(corpus, starts, rows)
         hidden, own = model(pois), torch.from_numpy(corpus.poi[rows]).long()
         last = hidden[np.arange(len(rows)), rows - starts - 1]
-        scores = last @ model.embedding.weight.T if head is None else head.log_prob(hidden, pois, trajectory)
+        scores = last @ model.table.T if head is None else head.log_prob(hidden, pois, trajectory)
         found.append(1 / (scores >= scores.gather(1, own[:, None])).sum(1).numpy())
     return np.concatenate(found)
 
@@ -71,9 +87,9 @@ def run(corpus: Corpus, kind: str, with_head: bool, tested: np.ndarray, rate: fl
     model = Stock(kind, corpus.pois)
     head = NextPOIHead(DIM, corpus.poi_coords, corpus.poi_users, corpus.poi_category) if with_head else None
     both = nn.ModuleList([model, head])
-    optimizer, scores, seconds, best = torch.optim.Adam(both.parameters(), rate), [], [], {}
+    optimizer, scores, best = torch.optim.Adam(both.parameters(), rate), [], {}
     while len(scores) < min(MAX_EPOCHS, PATIENCE + 1 + int(np.argmax(scores or [0]))):
-        plan, started = Epoch(corpus, CONTEXT, 1, False, np.random.default_rng(len(scores))), time.perf_counter()
+        plan = Epoch(corpus, CONTEXT, 1, False, np.random.default_rng(len(scores)))
         both.train()
         for first in range(0, len(plan.starts), BATCH):
             pois, trajectory, targets = padded(
@@ -82,18 +98,18 @@ def run(corpus: Corpus, kind: str, with_head: bool, tested: np.ndarray, rate: fl
             hidden, real = model(pois), trajectory.mask
             optimizer.zero_grad()
             if head is None:
-                nn.functional.cross_entropy(hidden[real] @ model.embedding.weight.T, targets[real]).backward()
+                full_cross_entropy_backward(hidden[real], model.table, targets[real])
             else:
                 head(hidden, pois, trajectory, targets).backward()
             optimizer.step()
-        seconds.append(time.perf_counter() - started)
         both.eval()
         scores.append(reciprocal_ranks(model, head, corpus, corpus.validation).mean())
+        print(kind, with_head, len(scores), f"{scores[-1]:.4f}", file=sys.stderr, flush=True)
         if scores[-1] == max(scores):
             best = {name: value.clone() for name, value in both.state_dict().items()}
     both.load_state_dict(best)
     mrr = reciprocal_ranks(model, head, corpus, tested).mean()
-    return {"mrr": round(float(mrr), 4), "epochs": len(scores), "epoch_s": round(statistics.median(seconds), 2)}
+    return {"mrr": round(float(mrr), 4), "epochs": len(scores), "best_epoch": int(np.argmax(scores)) + 1}
 
 
 def main() -> None:

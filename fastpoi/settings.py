@@ -3,8 +3,9 @@
 import difflib
 import math
 from dataclasses import dataclass, field, fields
+from functools import cache
 from numbers import Integral, Real
-from typing import Any, get_type_hints
+from typing import Any, cast, get_type_hints
 
 from fastpoi.errors import InputError
 
@@ -32,7 +33,7 @@ class Settings:
     """A section of settings. Values may be given as text, as from `--set`."""
 
     def __post_init__(self) -> None:
-        for name, (kind, limits) in _declared(type(self)).items():
+        for name, (kind, limits) in _declared(cast(Any, type(self))).items():
             if (value := getattr(self, name)) is None and kind not in (bool, int, float, str):
                 continue
             value, least, most = _parse(name, kind, value), limits.get("least", 0), limits.get("most", _MOST)
@@ -48,7 +49,8 @@ class Settings:
         return [own.name for own in fields(cls)]
 
 
-def _declared(section: type) -> dict[str, tuple[Any, dict[str, Any]]]:
+@cache
+def _declared(section: Any) -> dict[str, tuple[Any, dict[str, Any]]]:
     """Each field's type and limits."""
     inherited = [
         own for base in reversed(section.__mro__) for own in getattr(base, "__dataclass_fields__", {}).values()

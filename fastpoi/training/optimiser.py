@@ -40,6 +40,8 @@ class Optimiser:
 
     def __init__(self, model: Recommender, group: ProcessGroup, compiled: bool = False) -> None:
         self.model, self.group, self.compiled, self.steps = model, group, compiled, 0
+        # glibc keeps freed memory only once it has freed a large block. Until then each step faults its pages in anew.
+        np.empty(32_000_000, np.uint8)
         self.table = model.embedding.weight.detach()
         self.device = self.table.device
         named = {name: p for name, p in model.named_parameters() if p.requires_grad and p is not model.embedding.weight}

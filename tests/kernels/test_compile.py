@@ -77,7 +77,9 @@ def test_kernels_fit_the_chip(compiler, arch, call):
     for kernel in compiler(inspect_call, call, arch):
         assert kernel["shared"] <= SHARED_LIMITS[arch], kernel
         assert not kernel["atomics"], kernel
-        assert bool(kernel["tensor_core"]) == (call.size > 0 and kernel["kernel"] not in ("gather", "dot", "adam")), kernel
+        assert bool(kernel["tensor_core"]) == (call.size > 0 and kernel["kernel"] not in ("gather", "dot", "adam")), (
+            kernel
+        )
         if arch == 90 and call.dtype != "float32" and call.size <= 64 and call.op == "attention":
             assert kernel["spilled"] <= (0 if TUNED else 16), kernel
 

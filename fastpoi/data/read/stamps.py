@@ -100,7 +100,7 @@ def _from_digits(numbers: np.ndarray) -> Stamps | None:
     whole = (numbers > 0) & (numbers == np.floor(numbers))
     sample = np.unique(numbers[whole][:: np.count_nonzero(whole) // 200 + 1])
     digits = len(str(int(np.median(sample)))) if len(sample) else 0
-    if digits in (8, 10, 12, 14):
+    if digits in (8, 10, 12, 14) and 1970 <= np.median(sample) / 10.0 ** (digits - 4) < 2100:
         form = "%Y%m%d%H%M%S"[: digits - 2]
         if np.isfinite(spelled(sample, form)).mean() > 0.8:
             index, distinct = pd.factorize(np.where(whole & (numbers >= 10.0 ** (digits - 1)), numbers, 0))
