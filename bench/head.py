@@ -21,6 +21,7 @@ from fastpoi.data.corpus import Corpus
 from fastpoi.data.protocols import split_checkins
 from fastpoi.data.read import read_checkins
 from fastpoi.evaluation.baselines import baseline_ranks
+from fastpoi.evaluation.visits import Visits
 from fastpoi.nn import NextPOIHead
 
 DIM, CONTEXT, BATCH, RATE, PATIENCE, MAX_EPOCHS = 64, 100, 32, 3e-3, 3, 40
@@ -121,7 +122,7 @@ def main() -> None:
     for file in arguments.files:
         corpus, rows = Corpus.build(*split_checkins(read_checkins(file)[0])), []
         tested = corpus.validation if arguments.tune else corpus.test
-        counted = baseline_ranks(corpus.user_offsets, corpus.poi, corpus.time, corpus.poi_counts, tested)
+        counted = baseline_ranks(Visits(corpus), corpus.histories(tested))
         facts = {
             "data": file.name,
             "targets": len(tested),

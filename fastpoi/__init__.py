@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from fastpoi import nn
     from fastpoi.config import Config
     from fastpoi.errors import InputError
+    from fastpoi.evaluation.split import Split, split
     from fastpoi.ops.attention import relation_attention
     from fastpoi.ops.bias import relation_bias
     from fastpoi.ops.curves import Curve, Curves
     from fastpoi.ops.trajectory import Trajectory
+    from fastpoi.runs.compare import compare
     from fastpoi.runs.run import Run, load
     from fastpoi.training.train import train
 
@@ -24,17 +26,23 @@ __all__ = [
     "Curves",
     "InputError",
     "Run",
+    "Split",
     "Trajectory",
+    "compare",
     "load",
     "nn",
     "relation_attention",
     "relation_bias",
+    "split",
     "train",
 ]
 
 _HOMES = {
     "Config": "config",
     "InputError": "errors",
+    "Split": "evaluation.split",
+    "split": "evaluation.split",
+    "compare": "runs.compare",
     "Run": "runs.run",
     "load": "runs.run",
     "train": "training.train",

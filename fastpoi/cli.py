@@ -37,10 +37,15 @@ Backend = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 At = Annotated[str | None, Option(metavar="TIME", help="When the next check-in happens, for a --target-time run.")]
+Part = Annotated[str, Option(metavar="NAME", help="test or validation.")]
+Cutoffs = Annotated[str, Option(metavar="K,K", help="The lengths of list to score.")]
+FirstVisits = Annotated[bool, Option("--new-only", help="First visits, among the POIs that a user has not visited.")]
+HeldOut = Annotated[Path | None, Option(metavar="FILE", help="Held-out check-ins of a given split.")]
 User = Annotated[str | None, Option(metavar="ID", help="A user of the training file.")]
 
 
-_ARGUMENTS = ("checkins", "out", "pois", "categories", "device", "backend", "resume", "verbose")  # of fastpoi.train
+# Those of fastpoi.train that are not settings.
+_ARGUMENTS = "checkins out validation test pois categories device backend resume verbose callback"
 
 
 class Format(StrEnum):
@@ -48,6 +53,20 @@ class Format(StrEnum):
     csv = "csv"
     json = "json"
     geojson = "geojson"
+
+
+class TableFormat(StrEnum):
+    table = "table"
+    csv = "csv"
+    markdown = "markdown"
+    latex = "latex"
+
+
+def _cutoffs(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.replace(",", " ").split()]
+    except ValueError:
+        raise InputError(f"cutoffs is {text!r}; write whole numbers, as in 1,5,10") from None
 
 
 def _settings(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
@@ -58,7 +77,7 @@ def _settings(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
         spelled, equals, text = pair.partition("=")
         if not equals:
             raise InputError(f"--set {pair} has no value; write --set NAME=VALUE")
-        if (name := setting_name(spelled)) in _ARGUMENTS:
+        if (name := setting_name(spelled)) in _ARGUMENTS.split():
             raise InputError(f"there is no setting {name!r}; see --help for the options")
         if str(given.setdefault(name, text)).lower() != text.lower():
             raise InputError(f"{name} is given twice, as {given[name]!r} and {text!r}; give it once")
@@ -113,7 +132,11 @@ def train(
     file: File,
     out: Annotated[Path, Option(metavar="RUN", help="A new folder for the run.")],
     model: Annotated[str | None, Option(metavar="NAME", help="msan-plus (the default), msan or bilstm.")] = None,
-    protocol: Annotated[str | None, Option(metavar="NAME", help="last (the default) or trajectory.")] = None,
+    protocol: Annotated[
+        str | None, Option(metavar="NAME", help="last (the default), trajectory, time or given.")
+    ] = None,
+    validation: HeldOut = None,
+    test: HeldOut = None,
     pois: Pois = None,
     categories: Categories = None,
     timezone: Timezone = None,
@@ -131,7 +154,16 @@ def train(
     given = _settings(settings, target_time=target_time, refit=refit, **flags)
     try:
         fastpoi.train(
-            file, out, pois=pois, categories=categories, device=device, backend=backend, resume=resume, **given
+            file,
+            out,
+            validation=validation,
+            test=test,
+            pois=pois,
+            categories=categories,
+            device=device,
+            backend=backend,
+            resume=resume,
+            **given,
         )
     except KeyboardInterrupt:
         _notice("stopped; the same command with --resume goes on from the last checkpoint")
@@ -141,16 +173,44 @@ def train(
 @app.command()
 def evaluate(
     run: RunPath,
-    split: Annotated[str, Option(metavar="NAME", help="test or validation.")] = "test",
+    split: Part = "test",
+    cutoffs: Cutoffs = "1,5,10,20",
+    new_only: FirstVisits = False,
+    ranks: Annotated[
+        Path | None, Option(metavar="FILE", help="A new .csv or .parquet file of each target's ranks.")
+    ] = None,
     as_json: Json = False,
     device: Device = None,
     backend: Backend = None,
 ) -> None:
-    """Rank the held-out check-ins among all POIs, beside the counting baselines."""
-    from fastpoi.output import evaluation_text
+    """Rank the held-out check-ins among all POIs, beside the baselines."""
+    if ranks is not None and (ranks := ranks.expanduser()).exists():
+        raise InputError(f"{ranks} already exists; delete it, or choose another name")
+    from fastpoi.output import evaluation_text, write_ranks
 
-    result = fastpoi.load(run, device, backend=backend).evaluate(split, verbose=True)
+    loaded = fastpoi.load(run, device, backend=backend)
+    table, result = loaded.judge(split, cutoffs=_cutoffs(cutoffs), new_only=new_only, verbose=True)
+    if ranks is not None:
+        write_ranks(table, ranks)
     sys.stdout.write(json.dumps(result, indent=2) + "\n" if as_json else evaluation_text(result))
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Folders that `train` wrote.")],
+    split: Part = "test",
+    metric: Annotated[str, Option(metavar="NAME", help="What the differences are of.")] = "mrr",
+    cutoffs: Cutoffs = "1,5,10,20",
+    new_only: FirstVisits = False,
+    form: Annotated[TableFormat, Option("--format", case_sensitive=False)] = TableFormat.table,
+    device: Device = None,
+    backend: Backend = None,
+) -> None:
+    """One table of several runs and the baselines. Runs that differ only in seed are one row."""
+    from fastpoi.output import comparison_text
+
+    options: dict[str, Any] = {"cutoffs": _cutoffs(cutoffs), "new_only": new_only, "device": device, "backend": backend}
+    sys.stdout.write(comparison_text(fastpoi.compare(runs, split=split, metric=metric, **options), form))
 
 
 @app.command()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from fastpoi.data.options import ReadOptions, SplitSettings
+from fastpoi.data.options import DataSettings
 from fastpoi.errors import InputError
 from fastpoi.settings import Settings, setting, setting_name, unknown_setting
 
@@ -59,7 +59,7 @@ class ModelSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ModelSettings, TrainingSettings, SplitSettings, ReadOptions):
+class Config(ModelSettings, TrainingSettings, DataSettings):
     """`Config(model=NAME, ...)` is that model's config, with its defaults. docs/models.md lists the settings."""
 
     model: str = "msan-plus"

@@ -3,7 +3,9 @@
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, TextIO
 
 import pandas as pd
@@ -11,9 +13,22 @@ import pyarrow as pa
 from rich.cells import cell_len
 
 from fastpoi.data.text import spreadsheet_text, terminal_text
+from fastpoi.errors import InputError
+from fastpoi.evaluation.metrics import headline
+from fastpoi.evaluation.split import describe_sizes
+from fastpoi.files import write_atomically
 
 _DIGITS = {"score": 6, "distance_km": 3, "latitude": 7, "longitude": 7}
-_METRICS = ("acc@1", "acc@5", "acc@10", "acc@20", "ndcg@10", "mrr")
+_LATEX = str.maketrans(
+    {mark: f"\\{mark}" for mark in "&%$#_{}"}
+    | {
+        mark: rf"\text{name}{{}}"
+        for mark, name in zip(
+            "\\~^<>|", ("backslash", "asciitilde", "asciicircum", "less", "greater", "bar"), strict=True
+        )
+    }
+    | {"±": r"$\pm$", "[": "{[}", "*": "{*}"}
+)
 
 
 def table(rows: list[list[str]], right: Iterable[int] = ()) -> str:
@@ -29,17 +44,67 @@ def table(rows: list[list[str]], right: Iterable[int] = ()) -> str:
 
 
 def evaluation_text(result: dict[str, Any]) -> str:
-    told = ", told the target's time" if result["target_time"] else ""
-    text = f"{result['model_name']}{told}; protocol {result['protocol']}; {result['split']} split; "
-    text += f"all {result['pois']:,} POIs ranked, with no min_visitors; ± one standard error\n"
+    told, shown = ", told the target's time" if result["target_time"] else "", headline(result["cutoffs"])
+    text = f"{result['model_name']}{told}; protocol {result['protocol']}, targets {result['target_rule']}, "
+    text += f"history {result['history']}; {result['split']} split\n"
+    text += f"{'the unvisited among ' * result['new_only']}all {result['pois']:,} POIs ranked, with no min_visitors; "
+    text += "± one standard error, clustered by user\n"
     text += "".join(f"{note}: {count:,}\n" for note, count in result["notes"].items())
-    rows = []
-    for title, part in (("all", result), ("returns", result["returns"]), ("first visits", result["first_visits"])):
-        rows += [[""] * (len(_METRICS) + 1), [f"{title} ({part['targets']:,})", *_METRICS]]
+    text += "".join(f"{part}: {describe_sizes(sizes)}\n" for part, sizes in result["sizes"].items())
+    text += ", ".join(f"{name} {share:.1%}" for name, share in result["coverage"].items()) + "\n"
+    rows, parts = [], {"all": result, "returns": result["returns"], "first visits": result["first_visits"]}
+    for title, part in list(parts.items())[2 * result["new_only"] :]:
+        rows += [[""] * (len(shown) + 1), [f"{title} ({part['targets']:,})", *shown]]
         for name, metrics in ({"model": part["model"]} | part["baselines"] if part["targets"] else {}).items():
-            cells = [f"{metrics[key]:.3f} ±{part['standard_errors'][name][key]:.3f}" for key in _METRICS]
+            cells = [f"{metrics[key]:.3f} ±{part['standard_errors'][name][key]:.3f}" for key in shown]
             rows.append([f"  {result['model_name'] if name == 'model' else name}", *cells])
     return text + table(rows)
+
+
+def comparison_text(comparison: pd.DataFrame, form: str = "table") -> str:
+    """A result of `fastpoi.compare` as a "table", "csv", "markdown" or "latex", which needs the booktabs package."""
+    if form == "csv":
+        _write_csv(comparison.round(6), out := io.StringIO(), ["name"])
+        return out.getvalue()
+    metrics = [str(name) for name in comparison if f"{name} std" in comparison]
+    rows = [["model", "seeds", *metrics, f"{comparison.attrs['metric']} less the best's (95% interval)"]]
+    for row in comparison.to_dict("records"):
+        cells = [f"{row[key]:.3f}" + f" ±{row[f'{key} std']:.3f}" * (row["seeds"] > 1) for key in metrics]
+        difference = (
+            "{difference:+.3f} ({low:+.3f}, {high:+.3f})".format_map(row) if row["low"] or row["high"] else "best"
+        )  # type: ignore[arg-type]
+        rows.append([terminal_text(str(row["name"])), "" if row["baseline"] else str(row["seeds"]), *cells, difference])
+    if form == "table":
+        return table(rows) + f"{comparison.attrs['targets']:,} targets; ± is the standard deviation over the seeds\n"
+    if form == "markdown":
+        rows = [[re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", cell) for cell in row] for row in rows]
+        rows.insert(1, ["---"] + ["---:"] * (len(rows[0]) - 1))
+        return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    if form != "latex":
+        raise InputError(f"format is {form!r}; choose table, csv, markdown or latex")
+    header, *body = (" & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in rows)
+    if 0 < (models := int((~comparison["baseline"]).sum())) < len(body):
+        body.insert(models, r"\midrule")
+    lines = [rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}", r"\toprule", header, r"\midrule", *body]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def write_ranks(ranks: pd.DataFrame, path: Path) -> None:
+    """As Parquet for that suffix, and otherwise as CSV."""
+
+    def write(draft: Path) -> None:
+        if draft.suffix.lower() == ".parquet":
+            return ranks.to_parquet(draft, index=False)
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            _write_csv(ranks, file, ["user", "poi"])
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, write)
+
+
+def _write_csv(frame: pd.DataFrame, out: TextIO, texts: list[str], header: bool = True) -> None:
+    safe = {name: spreadsheet_text(pa.array(frame[name], pa.string())).to_pylist() for name in texts}
+    frame.assign(**safe).to_csv(_UnixLines(out), index=False, header=header, lineterminator="\r\n")
 
 
 def write_recommendations(frames: Iterator[pd.DataFrame], form: str, out: TextIO) -> None:
@@ -49,11 +114,7 @@ def write_recommendations(frames: Iterator[pd.DataFrame], form: str, out: TextIO
         out.writelines(map(_table, rounded))
     elif form == "csv":
         for number, frame in enumerate(rounded):
-            safe = {
-                name: spreadsheet_text(pa.array(frame[name], pa.string())).to_pylist()
-                for name in ("user", "poi", "category")
-            }
-            frame.assign(**safe).to_csv(_UnixLines(out), index=False, header=number == 0, lineterminator="\r\n")
+            _write_csv(frame, out, ["user", "poi", "category"], header=number == 0)
     else:
         records = (record for frame in rounded for record in _records(frame))
         out.write("[" if form == "json" else '{"type": "FeatureCollection", "features": [')

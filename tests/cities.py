@@ -50,7 +50,7 @@ def as_flags(settings):
 
 
 def asked(corpus, targets, told=False):
-    return before(corpus, targets, SMALL["context"], corpus.time[targets] if told else None)
+    return before(corpus, corpus.histories(targets).recent(SMALL["context"]), told)
 
 
 class Recurrent(torch.nn.Module):

@@ -6,14 +6,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from fastpoi.data.corpus import Corpus
+from fastpoi.data.histories import HistoryRows
 from fastpoi.data.sequences import Sequences, spread
 
 
 class Timeline(Protocol):
     """Check-ins by user and time: a Corpus, or the histories of a request."""
-
-    @property
-    def user_offsets(self) -> np.ndarray: ...
 
     def user_of(self, rows: np.ndarray) -> np.ndarray:
         """The run's number of each row's user."""
@@ -22,43 +20,54 @@ class Timeline(Protocol):
         """The rows' POIs, times, UTC offsets in minutes, coordinates and categories."""
 
 
-def windows(timeline: Timeline, starts: np.ndarray, stops: np.ndarray) -> Sequences:
-    """The rows starts[b]:stops[b], each range within one user, with no targets."""
-    offsets, rows = spread(starts, stops)
+def windows(timeline: Timeline, offsets: np.ndarray, rows: np.ndarray, starts: np.ndarray) -> Sequences:
+    """Sequences of the `rows` between `offsets`, with no targets. `starts` has a row of each one's user."""
     poi, time, minutes, coords, category = timeline.take(rows)
     clock, none = time + 60 * minutes.astype(np.int64), np.full(len(poi), -1)
     return Sequences(offsets, timeline.user_of(starts), poi.astype(np.int64), time, clock, coords, category, none)
 
 
-def before(
-    timeline: Timeline,
-    stops: np.ndarray,
-    context: int,
-    time: np.ndarray | int | None = None,
-    utc_offset_minutes: np.ndarray | None = None,
-) -> Sequences:
-    """The last `context` check-ins before each of the rows `stops`, and perhaps the `time` of the next.
+def asking_at(sequences: Sequences, time: np.ndarray | None, utc_offset_minutes: np.ndarray | None = None) -> Sequences:
+    """Tell the `time` of the check-in that follows each sequence, if it is given.
 
-    The next check-in's own offset would give away where it is, so by default its clock is that of the last.
+    That check-in's own offset would give away where it is, so by default its clock is that of the last.
     """
-    firsts = timeline.user_offsets[np.searchsorted(timeline.user_offsets, stops - 1, "right") - 1]
-    made = windows(timeline, np.maximum(firsts, stops - context), stops)
     if time is None:
-        return made
-    last, next_time, shift = made.offsets[1:] - 1, np.roll(made.time, -1), made.clock - made.time
+        return sequences
+    last, next_time, shift = sequences.offsets[1:] - 1, np.roll(sequences.time, -1), sequences.clock - sequences.time
     next_time[last] = time
     if utc_offset_minutes is not None:
         shift[last] = 60 * utc_offset_minutes.astype(np.int64)
-    return replace(made, next_time=next_time, next_clock=next_time + shift)
+    return replace(sequences, next_time=next_time, next_clock=next_time + shift)
+
+
+def before(corpus: Corpus, histories: HistoryRows, target_time: bool = False) -> Sequences:
+    """What is asked for each target. Neighbours whose histories start alike share a sequence."""
+    ends = np.append(histories.starts_anew()[1:], True)
+    longest = histories.select(ends)
+    made = windows(corpus, *longest.rows(), longest.target)
+    made = replace(made, asks=made.offsets[np.cumsum(ends) - ends] + histories.lengths - 1)
+    return asking_at(made, corpus.time[longest.target] if target_time else None)
 
 
 def training_windows(corpus: Corpus, starts: np.ndarray, stops: np.ndarray, target_time: bool = False) -> Sequences:
     """Windows in which each check-in's target is the next row."""
-    made, following = windows(corpus, starts, stops), spread(starts, stops)[1] + 1
+    offsets, rows = spread(starts, stops)
+    made, following = windows(corpus, offsets, rows, starts), rows + 1
     made = replace(made, target=corpus.poi[following].astype(np.int64))
     if not target_time:
         return made
     return replace(made, next_time=corpus.time[following], next_clock=corpus.time[following] + made.clock - made.time)
+
+
+def training_spans(corpus: Corpus, history: str) -> tuple[np.ndarray, np.ndarray]:
+    """The ranges of `corpus.training`'s rows that have a target: one for each user, or for each trajectory."""
+    corpus = corpus.training
+    first, stop = corpus.user_offsets[:-1], corpus.train_stop - 1
+    if history == "trajectory":
+        first = np.flatnonzero(corpus.opens)
+        stop = np.minimum(np.append(first[1:], len(corpus.opens)) - 1, stop[corpus.user_of(first)])
+    return first[stop > first], stop[stop > first]
 
 
 class Shape(NamedTuple):
@@ -76,10 +85,16 @@ class Epoch:
     """
 
     def __init__(
-        self, corpus: Corpus, context: int, batch_checkins: int, last_window_only: bool, random: np.random.Generator
+        self,
+        corpus: Corpus,
+        context: int,
+        batch_checkins: int,
+        last_window_only: bool,
+        random: np.random.Generator,
+        history: str = "all",
     ) -> None:
-        first, stop = corpus.user_offsets[:-1], corpus.train_stop - 1
-        first, stop = first[stop > first], stop[stop > first]
+        corpus = corpus.training
+        first, stop = training_spans(corpus, history)
         if last_window_only:
             first = np.maximum(first, stop - context)
         counts = -((first - stop) // context)
@@ -90,7 +105,7 @@ class Epoch:
         starts = origin[user] + number[order] * context
         self.starts, self.stops = np.maximum(starts, first[user]), np.minimum(starts + context, stop[user])
         self.ends = np.append(0, np.cumsum(self.stops - self.starts))
-        self.corpus, self._filler_start = corpus, first[np.argmax(stop - first)]
+        self.corpus, self._filler_start = corpus, first[np.argmax(stop - first)] if len(first) else 0
         self.shape = _shape(stop - first, context, batch_checkins)
         # Batches share the check-ins evenly, so that no small last one gets a whole step.
         batches = -(-self.ends[-1] // batch_checkins)
@@ -118,7 +133,7 @@ class Epoch:
 
 
 def _shape(histories: np.ndarray, context: int, batch_checkins: int) -> Shape:
-    length = int(min(context, histories.max()))
+    length = int(min(context, histories.max(initial=1)))
     checkins = int(min(batch_checkins + length, histories.sum()))
     # A short history is one window. A long one may start and end with a window of one check-in; the rest are full.
     short = np.append(np.ones(2 * np.count_nonzero(histories > context), np.int64), histories[histories <= context])

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+PARTS = ("train", "validation", "test")
+
 
 @dataclass(frozen=True)
 class Categories:
@@ -29,3 +31,5 @@ class Checkins:
     user_ids: pa.Array  # [U] text
     poi_ids: pa.Array  # [P] text
     categories: Categories
+    part: np.ndarray | None = None  # int8 [N] index into PARTS, where the files give the split
+    trajectory: np.ndarray | None = None  # int32 [N] numbers of their trajectory ids, if they have any

@@ -8,21 +8,23 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from fastpoi.data.checkins import Checkins
+from fastpoi.data.checkins import PARTS, Checkins
+from fastpoi.data.histories import HistoryRows, find_histories
 from fastpoi.data.pairs import distinct_keys, split_keys
 from fastpoi.data.pois import borrow_coords, poi_attributes
-from fastpoi.data.protocols import Split
+from fastpoi.data.protocols import Partition
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """See Checkins and Split for the fields. What the properties count comes from training rows alone."""
+    """See Checkins and Partition for the fields. What the properties count comes from training rows alone."""
 
     user_offsets: np.ndarray
     poi: np.ndarray
     time: np.ndarray
     utc_offset_minutes: np.ndarray
-    train_stop: np.ndarray
+    part: np.ndarray
+    opens: np.ndarray
     validation: np.ndarray
     test: np.ndarray
     poi_coords: np.ndarray  # float64 [P, 2]
@@ -39,8 +41,8 @@ class Corpus:
     category_names: pa.Array
 
     @classmethod
-    def build(cls, checkins: Checkins, split: Split) -> Corpus:
-        training = _training_rows(checkins.user_offsets, split.train_stop)
+    def build(cls, checkins: Checkins, split: Partition) -> Corpus:
+        training = split.part == 0
         coords, category = poi_attributes(checkins, training)
         listed, placed = checkins.categories, ~np.isnan(coords[:, 0])
         if not placed.all():
@@ -51,7 +53,8 @@ class Corpus:
             checkins.poi,
             checkins.time,
             checkins.utc_offset_minutes,
-            split.train_stop,
+            split.part,
+            split.opens,
             split.validation,
             split.test,
             coords,
@@ -66,7 +69,7 @@ class Corpus:
 
     def all_training(self) -> Corpus:
         """The same check-ins with nothing held out."""
-        return replace(self, train_stop=self.user_offsets[1:], validation=self.validation[:0], test=self.test[:0])
+        return replace(self, part=np.zeros_like(self.part), validation=self.validation[:0], test=self.test[:0])
 
     @property
     def pois(self) -> int:
@@ -74,12 +77,52 @@ class Corpus:
 
     @property
     def users(self) -> int:
-        return len(self.train_stop)
+        return len(self.user_offsets) - 1
+
+    @cached_property
+    def training_counts(self) -> np.ndarray:
+        """[U] each user's training rows."""
+        return np.diff(self.user_offsets) - np.bincount(self.user_of(np.flatnonzero(self.part)), minlength=self.users)
+
+    @property
+    def train_stop(self) -> np.ndarray:
+        """[U] where each user's training rows end, in `training`."""
+        return self.user_offsets[:-1] + self.training_counts
+
+    @property
+    def training(self) -> Corpus:
+        """A corpus in which each user's training rows come first: this one, unless a given split mixes the parts."""
+        return self._unmixed or self
+
+    @cached_property
+    def _unmixed(self) -> Corpus | None:
+        held_out = np.flatnonzero(self.part)
+        if (held_out >= self.train_stop[self.user_of(held_out)]).all():
+            return None
+        rows, offsets = self.part == 0, np.append(0, np.cumsum(self.training_counts))
+        columns = {name: getattr(self, name)[rows] for name in ("poi", "time", "utc_offset_minutes", "part")}
+        opens = np.diff(np.cumsum(self.opens)[rows], prepend=0) > 0
+        return replace(self.all_training(), user_offsets=offsets, opens=opens, **columns)
+
+    def histories(self, targets: np.ndarray, history: str = "all") -> HistoryRows:
+        return find_histories(self.user_offsets, self.part, self.opens, targets, history)
+
+    def sizes(self) -> dict[str, dict[str, int]]:
+        """What each part holds."""
+        found, starts = {}, np.flatnonzero(self.opens)
+        for number, (name, targets) in enumerate(zip(PARTS, (None, self.validation, self.test), strict=True)):
+            rows = self.part == number
+            users = np.count_nonzero(np.logical_or.reduceat(rows, self.user_offsets[:-1]))
+            pois = np.count_nonzero(np.bincount(self.poi[rows]))
+            counts = users, pois, np.count_nonzero(rows), np.count_nonzero(np.logical_or.reduceat(rows, starts))
+            found[name] = dict(zip(("users", "pois", "checkins", "trajectories"), map(int, counts), strict=True))
+            found[name] |= {} if targets is None else {"targets": len(targets)}
+        return found
 
     @cached_property
     def poi_counts(self) -> np.ndarray:
         """[P] check-ins."""
-        return np.bincount(self.poi[_training_rows(self.user_offsets, self.train_stop)], minlength=self.pois)
+        return np.bincount(self.poi[self.part == 0], minlength=self.pois)
 
     @cached_property
     def poi_users(self) -> np.ndarray:
@@ -102,8 +145,8 @@ class Corpus:
 
     def visits(self) -> tuple[np.ndarray, np.ndarray]:
         """The distinct pairs of user and POI."""
-        users = np.repeat(np.arange(self.users, dtype=np.int32), self.train_stop - self.user_offsets[:-1])
-        return split_keys(distinct_keys(users, self.poi[_training_rows(self.user_offsets, self.train_stop)]))
+        users = np.repeat(np.arange(self.users, dtype=np.int32), self.training_counts)
+        return split_keys(distinct_keys(users, self.poi[self.part == 0]))
 
     def user_of(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.user_offsets, rows, "right") - 1
@@ -139,8 +182,3 @@ class Corpus:
 
 def _owners(user_offsets: np.ndarray) -> np.ndarray:
     return np.repeat(np.arange(len(user_offsets) - 1, dtype=np.int32), np.diff(user_offsets))
-
-
-def _training_rows(user_offsets: np.ndarray, train_stop: np.ndarray) -> np.ndarray:
-    lengths = np.stack([train_stop - user_offsets[:-1], user_offsets[1:] - train_stop], 1)
-    return np.repeat(np.tile([True, False], len(train_stop)), lengths.ravel())

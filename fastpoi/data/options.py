@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fastpoi.errors import InputError
 from fastpoi.settings import Settings, setting
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
@@ -26,14 +27,39 @@ class ReadOptions(Settings):
     category_column: str | None = None
     category_id_column: str | None = None
     parent_category_column: str | None = None
+    split_column: str | None = None  # these two are read under protocol `given`
+    trajectory_column: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSettings(Settings):
     """Which check-ins are kept, and which are held out. Each filter runs once, those on POIs first."""
 
-    protocol: str = setting("last", choices=("last", "trajectory"))
+    protocol: str = setting("last", choices=("last", "trajectory", "time", "given"))
+    targets: str | None = setting(None, choices=("all", "last"))  # of each trajectory; by default the protocol's
+    history: str = setting("all", choices=("all", "training", "trajectory"))  # what a target's prediction may read
+    validation_from: str | None = None  # dates, for `time` and `trajectory`; by default the shares below
+    test_from: str | None = None
+    validation_share: float = setting(0.1, 0, 0.9)
+    test_share: float = setting(0.1, 0, 0.9)
+    trajectory_gap_hours: float = 24.0  # a longer gap starts a trajectory
+    trajectory_min_length: int = 3  # this and the next are the filters of protocol `trajectory`
+    trajectory_min_checkins: int = 10  # of a POI, and then of a user
     min_user_checkins: int = 0
     min_poi_checkins: int = 0
     min_user_pois: int = 0  # distinct ones
     min_poi_users: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.targets is None:
+            object.__setattr__(self, "targets", "all" if self.protocol in ("time", "given") else "last")
+        if (self.validation_from or self.test_from) and self.protocol not in ("time", "trajectory"):
+            raise InputError(f"protocol {self.protocol} does not split by date; add --protocol time")
+        if self.validation_share + self.test_share >= 1:
+            raise InputError("validation_share and test_share leave nothing to train on; lower them")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(SplitSettings, ReadOptions):
+    """All that decides a split's rows."""

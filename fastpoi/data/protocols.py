@@ -1,6 +1,6 @@
 """The evaluation protocols and the papers' filters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,16 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastpoi.data.checkins import Checkins
+from fastpoi.data.histories import find_histories
 from fastpoi.data.options import SplitSettings
 from fastpoi.data.pairs import distinct_keys, find, pair_keys, split_keys
 from fastpoi.data.read.cells import Labels, used_labels
+from fastpoi.data.read.times import parse_moment
 from fastpoi.errors import InputError
 
 _DEFAULTS = SplitSettings()
-_TRAJECTORY_MIN_CHECKINS = 10
-_TRAJECTORY_GAP_SECONDS = 24 * 3600
-_TRAJECTORY_MIN_LENGTH = 3
-_TRAJECTORY_CUTS = (0.8, 0.9)
 
 
 class Dropped(NamedTuple):
@@ -30,10 +28,11 @@ class Dropped(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Split:
-    """A target's history is all of its user's earlier rows, of which there is at least one."""
+class Partition:
+    """Each target has at least one check-in of history."""
 
-    train_stop: np.ndarray  # int64 [U]; rows user_offsets[u]:train_stop[u] are training
+    part: np.ndarray  # int8 [N] index into PARTS
+    opens: np.ndarray  # bool [N] at each trajectory's first row
     validation: np.ndarray  # int64 target rows, sorted
     test: np.ndarray
     dropped: Dropped
@@ -55,17 +54,10 @@ def _keep(checkins: Checkins, rows: np.ndarray, reason: str, notes: dict[str, in
     notes[f"check-ins dropped with {reason}"] = len(rows) - len(poi.codes)
     notes[f"users dropped with {reason}"] = len(checkins.user_ids) - len(user.values)
     notes[f"POIs dropped with {reason}"] = len(checkins.poi_ids) - len(poi.values)
-    return Checkins(
-        user_offsets=np.append(0, np.cumsum(np.bincount(user.codes))),
-        poi=poi.codes,
-        time=checkins.time[rows],
-        utc_offset_minutes=checkins.utc_offset_minutes[rows],
-        coords=checkins.coords.compress(rows, axis=0),
-        category=checkins.category[rows],
-        user_ids=user.values,
-        poi_ids=poi.values,
-        categories=checkins.categories,
-    )
+    columns = ("time", "utc_offset_minutes", "coords", "category", "part", "trajectory")
+    kept = {name: column.compress(rows, 0) for name in columns if (column := getattr(checkins, name)) is not None}
+    offsets = np.append(0, np.cumsum(np.bincount(user.codes)))
+    return replace(checkins, user_offsets=offsets, poi=poi.codes, user_ids=user.values, poi_ids=poi.values, **kept)
 
 
 def _counts(owner: np.ndarray, other: np.ndarray | None) -> np.ndarray:
@@ -75,9 +67,9 @@ def _counts(owner: np.ndarray, other: np.ndarray | None) -> np.ndarray:
     return np.bincount(split_keys(distinct_keys(owner, other))[0])[owner]
 
 
-def split_checkins(checkins: Checkins, settings: SplitSettings = _DEFAULTS) -> tuple[Checkins, Split]:
+def split_checkins(checkins: Checkins, settings: SplitSettings = _DEFAULTS) -> tuple[Checkins, Partition]:
     """Filter, renumber and split. Each filter runs once, those on POIs first, as in the papers."""
-    floor = _TRAJECTORY_MIN_CHECKINS if settings.protocol == "trajectory" else 0
+    floor = settings.trajectory_min_checkins if settings.protocol == "trajectory" else 0
     notes: dict[str, int] = {}
     everything = checkins
     for owner, counted, least in (
@@ -90,9 +82,96 @@ def split_checkins(checkins: Checkins, settings: SplitSettings = _DEFAULTS) -> t
             columns = {"POIs": checkins.poi, "users": _users(checkins)}
             enough = _counts(columns[owner], columns.get(counted)) >= least
             checkins = _keep(checkins, enough, f"{owner} of fewer than {least} {counted}", notes)
-    checkins, stop, validation, test = (_last if settings.protocol == "last" else _trajectory)(checkins, notes)
+    opens = _trajectories(checkins, settings.trajectory_gap_hours)
+    if settings.protocol == "trajectory":
+        least = settings.trajectory_min_length
+        long_enough = _counts(np.cumsum(opens, dtype=np.int32), None) >= least
+        checkins, opens = (
+            _keep(checkins, long_enough, f"trajectories of fewer than {least} check-ins", notes),
+            opens[long_enough],
+        )
+    part = {"last": _last_two, "given": _as_given}.get(settings.protocol, _by_time)(checkins, settings)
+    targets = _targets(checkins, part, opens, settings, notes)
+    validation, test = (targets[part[targets] == own] for own in (1, 2))
     counted_notes = {note: count for note, count in notes.items() if count}
-    return checkins, Split(stop, validation, test, _dropped(everything, checkins), counted_notes)
+    return checkins, Partition(part, opens, validation, test, _dropped(everything, checkins), counted_notes)
+
+
+def _trajectories(checkins: Checkins, gap_hours: float) -> np.ndarray:
+    """Where each starts: at a new id or part if the rows have ids, and otherwise after a gap."""
+    opens = np.append(True, np.diff(checkins.time) > 3600 * gap_hours)
+    if checkins.trajectory is not None and checkins.part is not None:
+        named = (checkins.trajectory[1:] >= 0) | (checkins.trajectory[:-1] >= 0)
+        opens[1:][named] = ((np.diff(checkins.trajectory) != 0) | (np.diff(checkins.part) != 0))[named]
+    opens[checkins.user_offsets[:-1]] = True
+    return opens
+
+
+def _last_two(checkins: Checkins, settings: SplitSettings) -> np.ndarray:
+    part, ends = np.zeros(len(checkins.poi), np.int8), checkins.user_offsets[1:][np.diff(checkins.user_offsets) >= 3]
+    part[ends - 2], part[ends - 1] = 1, 2
+    return part
+
+
+def _as_given(checkins: Checkins, settings: SplitSettings) -> np.ndarray:
+    assert checkins.part is not None
+    return checkins.part
+
+
+def _by_time(checkins: Checkins, settings: SplitSettings) -> np.ndarray:
+    """A date with no offset is local. Beside one date, the other cut keeps the ratio of the shares that it parts."""
+    time, validation_share, test_share = checkins.time, settings.validation_share, settings.test_share
+
+    def since(date: str) -> np.ndarray:
+        seconds, wall_clock = parse_moment(date)
+        return time + wall_clock * 60 * checkins.utc_offset_minutes.astype(np.int64) >= seconds
+
+    def latest(times: np.ndarray, share: float) -> np.ndarray:
+        position = int(round(1 - share, 12) * len(times))
+        return time >= (np.partition(times, position)[position] if position < len(times) else np.inf)
+
+    if settings.test_from:
+        test = since(settings.test_from)
+        held_out = (
+            since(settings.validation_from)
+            if settings.validation_from
+            else test | latest(time[~test], validation_share / (1 - test_share))
+        )
+    elif settings.validation_from:
+        held_out = since(settings.validation_from)
+        test = held_out & latest(time[held_out], test_share / (validation_share + test_share or 1))
+    else:
+        held_out, test = latest(time, validation_share + test_share), latest(time, test_share)
+    span = " to ".join(str(np.datetime64(int(edge), "s")) for edge in (time.min(), time.max()))
+    if (test & ~held_out).any():
+        raise InputError("test_from is before validation_from; exchange them")
+    if held_out.all() or (not test.any() and (settings.test_from or settings.validation_from)):
+        raise InputError(
+            f"the dates leave no {'training' if held_out.all() else 'test'} check-ins; those run from {span}"
+        )
+    return held_out.astype(np.int8) + test
+
+
+def _targets(
+    checkins: Checkins, part: np.ndarray, opens: np.ndarray, settings: SplitSettings, notes: dict[str, int]
+) -> np.ndarray:
+    offsets, training, targets = checkins.user_offsets, part == 0, np.flatnonzero(part)
+    if settings.targets == "last" and settings.protocol != "last":
+        targets = targets[np.append(opens[1:], True)[targets]]
+    trained_users = np.logical_or.reduceat(training, offsets[:-1])
+
+    def keep(wanted: np.ndarray, reason: str) -> np.ndarray:
+        notes[f"targets left out for {reason}"] = int((~wanted).sum())
+        return targets[wanted]
+
+    if settings.protocol == "trajectory":
+        trained_pois = np.bincount(checkins.poi[training], minlength=len(checkins.poi_ids)) > 0
+        known = trained_users[_users(checkins)[targets]] & trained_pois[checkins.poi[targets]]
+        targets = keep(known, "a user or POI with no training check-in")
+    targets = keep(find_histories(offsets, part, opens, targets, settings.history).lengths > 0, "having no history")
+    trained_users[np.searchsorted(offsets, targets, "right") - 1] = False
+    notes["users used for training only"] = int(trained_users.sum())
+    return targets
 
 
 def _dropped(everything: Checkins, kept: Checkins) -> Dropped:
@@ -106,31 +185,3 @@ def _dropped(everything: Checkins, kept: Checkins) -> Dropped:
     time, found = everything.time[poi >= 0][first], find(kept_keys, keys)
     lost = (found < 0) | (kept.time[kept_first[found]] > time)
     return Dropped(*split_keys(keys[lost]), time[lost], gone)
-
-
-def _last(checkins: Checkins, notes: dict[str, int]) -> tuple[Checkins, np.ndarray, np.ndarray, np.ndarray]:
-    ends = checkins.user_offsets[1:]
-    scored = np.diff(checkins.user_offsets) >= 3
-    notes["users used for training only"] = int((~scored).sum())
-    return checkins, ends - 2 * scored, ends[scored] - 2, ends[scored] - 1
-
-
-def _trajectory(checkins: Checkins, notes: dict[str, int]) -> tuple[Checkins, np.ndarray, np.ndarray, np.ndarray]:
-    starts = np.append(True, np.diff(checkins.time) > _TRAJECTORY_GAP_SECONDS)
-    starts[checkins.user_offsets[:-1]] = True
-    trajectory = np.cumsum(starts, dtype=np.int32)
-    long_enough = _counts(trajectory, None) >= _TRAJECTORY_MIN_LENGTH
-    checkins = _keep(checkins, long_enough, f"trajectories of fewer than {_TRAJECTORY_MIN_LENGTH} check-ins", notes)
-    trajectory, user, time = trajectory[long_enough], _users(checkins), checkins.time
-
-    positions = [int(share * len(time)) for share in _TRAJECTORY_CUTS]
-    validation_start, test_start = np.partition(time, positions)[positions]
-    training = time < validation_start
-    trained_rows = np.bincount(user[training], minlength=len(checkins.user_ids))
-    trained_pois = np.bincount(checkins.poi[training], minlength=len(checkins.poi_ids)) > 0
-    last = np.flatnonzero(np.append(trajectory[1:] != trajectory[:-1], True) & ~training)
-    targets = last[(trained_rows[user[last]] > 0) & trained_pois[checkins.poi[last]]]
-    notes["targets left out for a user or POI with no training check-in"] = len(last) - len(targets)
-    notes["users used for training only"] = int((trained_rows > 0).sum()) - len(np.unique(user[targets]))
-    in_test = time[targets] >= test_start
-    return checkins, checkins.user_offsets[:-1] + trained_rows, targets[~in_test], targets[in_test]

@@ -25,6 +25,7 @@ class Sequences:
     target: np.ndarray  # [T] the next POI in training; -1 where nothing is to be learned
     next_time: np.ndarray | None = None  # [T] of the check-in to be predicted, if the model is told it
     next_clock: np.ndarray | None = None
+    asks: np.ndarray | None = None  # [Q] in order: the check-ins to predict after, if not each sequence's last
     length_bound: int = 0  # at least the longest sequence, if batches are to share one shape
 
     @cached_property
@@ -36,6 +37,10 @@ class Sequences:
     def position(self) -> np.ndarray:
         """[T] the number of earlier check-ins in the sequence."""
         return np.arange(len(self.poi)) - self.offsets[self.sequence]
+
+    @property
+    def asking(self) -> np.ndarray:
+        return self.offsets[1:] - 1 if self.asks is None else self.asks
 
     @property
     def max_length(self) -> int:

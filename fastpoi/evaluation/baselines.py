@@ -1,74 +1,85 @@
-"""Baselines that only count. Every POI is ranked, rank 1 is best, and ties count against the baseline.
+"""Baselines that learn nothing. They read the history that the model may read, and ties count against them.
 
 - `popular`: by training check-ins.
 - `frequent`: by the user's earlier visits.
 - `decayed`: the same, with each visit's weight fading with its age, and heavier where it followed the current POI.
+- `nearby`: by training visitors, over a power of the distance from the current POI.
 
-The last two order equal scores by popularity, then by the latest visit; so unvisited POIs follow, by popularity.
+`frequent` and `decayed` order equal scores by popularity, then by the latest visit; so unvisited POIs follow.
 """
 
-from collections.abc import Iterator
+import math
 
 import numpy as np
+import torch
 
-from fastpoi.data.pairs import pair_keys, split_keys
+from fastpoi.data.histories import HistoryRows
+from fastpoi.data.pairs import ragged, split_keys
+from fastpoi.data.sequences import spread
+from fastpoi.evaluation.visits import Visits
+from fastpoi.ops.catalogue import scan_catalogue
+from fastpoi.ops.curves import MAX_KNOTS, Curve
+from fastpoi.ops.trajectory import unit_vectors
 
+BASELINES = ("popular", "frequent", "decayed", "nearby")
 DECAY_SECONDS = 30 * 86_400
 FOLLOWER_WEIGHT = 6.0
-_CHUNK_ROWS = 1 << 20
+NEARBY_UNIT_KM, NEARBY_POWER = 0.05, 1.5
+_CHUNK_ROWS = 1 << 18
 
 
-def _histories(user_offsets: np.ndarray, targets: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-    """A few targets at a time: their slice, and for each earlier row of theirs, its target in the slice and the row."""
-    starts = user_offsets[np.searchsorted(user_offsets, targets, "right") - 1]
-    lengths = targets - starts
-    cuts = (np.flatnonzero(np.diff(np.cumsum(lengths) // _CHUNK_ROWS)) + 1).tolist()
-    for first, stop in zip([0, *cuts], [*cuts, len(targets)], strict=True):
-        some = slice(first, stop)
-        owner = np.repeat(np.arange(stop - first), lengths[some])
-        yield some, owner, np.arange(len(owner)) + (targets[some] - np.cumsum(lengths[some]))[owner]
-
-
-def is_return(user_offsets: np.ndarray, poi: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Whether each target row is at a POI of one of its user's earlier rows."""
-    returns = np.zeros(len(targets), bool)
-    for some, owner, rows in _histories(user_offsets, targets):
-        returns[some][owner[poi[rows] == poi[targets[some]][owner]]] = True
-    return returns
-
-
-def baseline_ranks(
-    user_offsets: np.ndarray, poi: np.ndarray, time: np.ndarray, train_counts: np.ndarray, targets: np.ndarray
-) -> dict[str, np.ndarray]:
-    """The rank of each target row's POI under each baseline, int64. A target's own time is not used."""
-    popular = len(train_counts) - np.searchsorted(np.sort(train_counts), train_counts[poi[targets]]).astype(np.int64)
-    ranks = {"popular": popular, "frequent": popular.copy(), "decayed": popular.copy()}
-    for some, owner, rows in _histories(user_offsets, targets):
-        if not len(rows):
-            continue
-        wanted, current = poi[targets[some]], targets[some] - 1
-        followed = (poi[rows - 1] == poi[current][owner]) & (np.diff(owner, prepend=-1) == 0)
-        weight = np.exp((time[rows] - time[current][owner]) / DECAY_SECONDS) * np.where(followed, FOLLOWER_WEIGHT, 1)
-
-        # One entry for each target and POI of its history.
-        keys = pair_keys(owner, poi[rows])
-        order = np.argsort(keys, kind="stable")
-        keys = keys[order]
-        firsts = np.flatnonzero(np.diff(keys, prepend=-1))
-        visits = np.diff(firsts, append=len(keys))
-        (target, visited), last_visit = split_keys(keys[firsts]), order[firsts + visits - 1]
-        own_entry = np.full(len(wanted), -1)
-        hits = np.flatnonzero(visited == wanted[target])
-        own_entry[target[hits]] = hits
-        own = own_entry[target]
-
-        # A first visit comes after every visited POI; `popular` has counted the more popular ones already.
-        popularity, own_popularity = train_counts[visited], train_counts[wanted][target]
-        less_popular = popularity < own_popularity
-        wins_tie = ~less_popular & ((popularity > own_popularity) | (last_visit >= last_visit[own]))
-        first_visit_rank = popular[some] + np.bincount(target[less_popular], minlength=len(wanted))
-        for name, score in (("frequent", visits), ("decayed", np.add.reduceat(weight[order], firsts))):
-            ahead = (score > score[own]) | ((score == score[own]) & wins_tie)
-            return_rank = np.bincount(target[ahead], minlength=len(wanted))
-            ranks[name][some] = np.where(own_entry >= 0, return_rank, first_visit_rank)
+def baseline_ranks(visits: Visits, histories: HistoryRows, new_only: bool = False) -> dict[str, np.ndarray]:
+    """The rank of each target's POI, from 1; with `new_only`, among the POIs that its user has not visited."""
+    corpus, targets = visits.corpus, histories.target
+    counts, wanted = corpus.poi_counts, corpus.poi[targets]
+    popular = len(counts) - np.searchsorted(np.sort(counts), counts[wanted]).astype(np.int64)
+    ranks = {name: popular.copy() for name in BASELINES}
+    prior, points = (
+        torch.tensor(np.log(np.maximum(corpus.poi_users, 0.5))).float(),
+        unit_vectors(torch.tensor(corpus.poi_coords)).float(),
+    )
+    # The knots double 1 + km / unit, so equal steps give its power.
+    curve = Curve(-NEARBY_POWER * math.log(2) * torch.arange(MAX_KNOTS)[None], NEARBY_UNIT_KM)
+    sizes = targets - corpus.user_offsets[corpus.user_of(targets)]
+    for index in np.split(np.arange(len(targets)), np.flatnonzero(np.diff(np.cumsum(sizes) // _CHUNK_ROWS)) + 1):
+        own, exclude = histories.select(index), None
+        if new_only:
+            target, poi = split_keys(visits.before(own.target))
+            exclude = torch.from_numpy(ragged(target, poi, len(index), -1))
+            ahead = np.bincount(target[counts[poi] >= counts[wanted[index]][target]], minlength=len(index))
+            ranks["popular"][index] = ranks["frequent"][index] = ranks["decayed"][index] = popular[index] - ahead
+        else:
+            ranks["frequent"][index], ranks["decayed"][index] = _by_own_visits(visits, own, popular[index])
+        distance = curve, points[:, torch.from_numpy(corpus.poi[own.last]).long()], points
+        nothing = torch.zeros(len(index), 1), torch.zeros(len(counts), 1)
+        found = scan_catalogue(*nothing, prior, distance, exclude, targets=torch.from_numpy(wanted[index]).long())
+        ranks["nearby"][index] = found.counts.numpy()
     return ranks
+
+
+def _by_own_visits(visits: Visits, histories: HistoryRows, popular: np.ndarray) -> list[np.ndarray]:
+    """`frequent` and `decayed`. There is an entry for each target and each POI that its user has visited before it."""
+    corpus, count, (offsets, rows) = visits.corpus, len(popular), histories.rows()
+    (starts, stops), lengths, current = visits.ranges(histories.target), np.diff(offsets), histories.last
+    entry_offsets, numbers = spread(starts, stops)
+    shift, target = entry_offsets[:-1] - starts, np.repeat(np.arange(count), stops - starts)
+    entry = visits.number[rows] + np.repeat(shift, lengths)
+
+    weight = np.exp((corpus.time[rows] - np.repeat(corpus.time[current], lengths)) / DECAY_SECONDS)
+    followed = np.roll(corpus.poi[rows] == np.repeat(corpus.poi[current], lengths), 1)
+    followed[offsets[:-1]] = False
+    weight[followed] *= FOLLOWER_WEIGHT
+    frequency, last_visit = np.bincount(entry, minlength=len(target)), np.zeros(len(target), np.int64)
+    np.maximum.at(last_visit, entry, rows)
+    own = np.where(visits.is_first[histories.target], entry_offsets[:-1], visits.number[histories.target] + shift)
+    seen, own = ~visits.is_first[histories.target] & (frequency[own] > 0), own[target]
+
+    # Any other target comes after every POI of the history; `popular` has counted the more popular ones already.
+    popularity = corpus.poi_counts[visits.poi[numbers]] - corpus.poi_counts[corpus.poi[histories.target]][target]
+    unseen_rank = popular + np.bincount(target[(popularity < 0) & (frequency > 0)], minlength=count)
+    wins_tie = (frequency > 0) & ((popularity > 0) | ((popularity == 0) & (last_visit >= last_visit[own])))
+    ahead = (
+        (score > score[own]) | ((score == score[own]) & wins_tie)
+        for score in (frequency, np.bincount(entry, weight, len(target)))
+    )
+    return [np.where(seen, np.bincount(target[these], minlength=count), unseen_rank) for these in ahead]

@@ -3,19 +3,27 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from fastpoi.data.batches import before
 from fastpoi.data.corpus import Corpus
-from fastpoi.data.sequences import Sequences
+from fastpoi.data.histories import HistoryRows
+from fastpoi.data.sequences import Sequences, spread
+from fastpoi.evaluation.visits import Visits
 from fastpoi.models.base import Recommender
 from fastpoi.nn.batch import Batch, to_device
 from fastpoi.nn.scores import NO_KEYS, Catalogue, Scores
 from fastpoi.ops.backend import use_backend
 
-_ROWS, _SLOTS = 256, 1 << 15
+_ROWS, _SLOTS, _PAIRS = 256, 1 << 15, 1 << 18
+
+
+class Ranked(NamedTuple):
+    ranks: np.ndarray  # [Q] from 1; infinite for a target that is not in its list
+    best: np.ndarray  # [Q, k] POIs, padded with -1
 
 
 class Ranker:
@@ -63,9 +71,12 @@ class Ranker:
         with self._running():
             return self._scores(sequences, self._offering(min_visitors)).top(k, exclude, include)
 
-    def ranks(self, sequences: Sequences, targets: np.ndarray) -> np.ndarray:
+    def ranks(
+        self, sequences: Sequences, targets: np.ndarray, k: int = 0, visited: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Scores.rank."""
         with self._running():
-            return self._scores(sequences, self.catalogue).rank(targets)
+            return self._scores(sequences, self.catalogue).rank(targets, k, visited)
 
     def explain(self, sequence: Sequences) -> tuple[np.ndarray | None, np.ndarray | None]:
         """For one sequence: the weight of each check-in, and the chance of each next category, if known.
@@ -89,21 +100,43 @@ def chunks(count: int, context: int, most: int = _ROWS) -> Iterator[slice]:
 
 
 def rank_targets(
-    ranker: Ranker, targets: np.ndarray, advance: Callable[[int], None] | None = None, share: tuple[int, int] = (0, 1)
-) -> np.ndarray:
-    """The model's rank of each target row. With a `share` of (i, n), process i of n leaves the others' ranks zero."""
+    ranker: Ranker,
+    targets: np.ndarray,
+    advance: Callable[[int], None] | None = None,
+    share: tuple[int, int] = (0, 1),
+    k: int = 0,
+    visits: Visits | None = None,
+) -> Ranked:
+    """The model's rank of each target row, and its best `k` POIs; with `visits`, among those not yet visited.
+
+    With a `share` of (i, n), process i of n leaves the others' ranks zero.
+    """
     corpus, config = ranker.model.corpus, ranker.model.config
-    ranks = np.zeros(len(targets), np.int64)
-    # Histories of about one length go together, as a batch pads its return head to the longest.
-    order = np.argsort(targets - corpus.user_offsets[corpus.user_of(targets)], kind="stable")
-    for number, chunk in enumerate(chunks(len(targets), config.context)):
-        rows = targets[order[chunk]]
+    ranked = Ranked(np.zeros(len(targets), np.int64), np.full((len(targets), k), -1, np.int32))
+    # A history past the context loses a quarter of that at a time, so that many targets share one encoding.
+    stride = max(1, config.context // 4) if config.targets == "all" and config.protocol != "last" else 1
+    histories = corpus.histories(targets, config.history).recent(config.context, stride)
+    for number, index in enumerate(_batches(histories)):
         if number % share[1] == share[0]:
-            sequences = before(corpus, rows, config.context, corpus.time[rows] if config.target_time else None)
-            ranks[order[chunk]] = ranker.ranks(sequences, corpus.poi[rows].astype(np.int64))
+            rows, sequences = targets[index], before(corpus, histories.select(index), config.target_time)
+            visited = None if visits is None else visits.before(rows)
+            ranked.ranks[index], ranked.best[index] = ranker.ranks(
+                sequences, corpus.poi[rows].astype(np.int64), k, visited
+            )
         if advance is not None:
-            advance(len(rows))
-    return ranks
+            advance(len(index))
+    return ranked
+
+
+def _batches(histories: HistoryRows) -> Iterator[np.ndarray]:
+    """Indices of targets, in batches of bounded memory. Those of about one length go together, for less padding."""
+    firsts = np.flatnonzero(histories.starts_anew()[: len(histories.target)])
+    stops = np.append(firsts[1:], len(histories.target))[: len(firsts)]
+    lengths = histories.lengths[stops - 1]
+    order = np.argsort(lengths, kind="stable")
+    cost = np.maximum(np.maximum(1 / (4 * _ROWS), lengths / _SLOTS), lengths * (stops - firsts) / _PAIRS)[order]
+    for own in np.split(order, np.flatnonzero(np.diff(np.cumsum(cost) // 1)) + 1) if len(order) else ():
+        yield spread(firsts[own], stops[own])[1]
 
 
 def validation_sample(corpus: Corpus, users: int) -> np.ndarray:

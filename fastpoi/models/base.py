@@ -26,7 +26,7 @@ class Intention(NamedTuple):
 
 
 class Encoding(NamedTuple):
-    hidden: Tensor  # [T, d]; in prediction only each sequence's last is read
+    hidden: Tensor  # [T, d]; in prediction only those that ask are read
     intention: Intention | None = None
 
 

@@ -91,14 +91,13 @@ class BiLSTMAttention(Recommender):
         starts, session = np.flatnonzero(opens), np.cumsum(opens) - 1
         ends = np.append(starts[1:], total) - 1
         depth = np.arange(total) - starts[session]
-        # A session's last prefix is the whole session, so prediction needs no others.
-        prefixes = ends if generator is None else np.arange(total)
+        # A session's last prefix is the whole session, so prediction needs only those and the ones that ask.
+        prefixes = np.union1d(ends, sequences.asking) if generator is None else np.arange(total)
         sessions, _, session_slot = _group(starts, ends - starts + 1, 1)
         groups, prefix_row, prefix_slot = _group(prefixes, depth[prefixes] + 1, -1)
-        whole_slot = prefix_slot if generator is None else prefix_slot[ends]
-        trained = (self.corpus.train_stop[sequences.user] - self.corpus.user_offsets[sequences.user] > 1) & (
-            sequences.user >= 0
-        )
+        prefix_of = np.searchsorted(prefixes, np.arange(total))
+        whole_slot = prefix_slot[prefix_of[ends]]
+        trained = (self.corpus.training_counts[sequences.user] > 1) & (sequences.user >= 0)
         return {
             "times": time_ids(sequences),
             "poi_rows": self.poi_rows(sequences, generator),
@@ -111,7 +110,7 @@ class BiLSTMAttention(Recommender):
             "whole_slot": whole_slot[session] + ends[session] - np.arange(total),
             # One past the last check-in of the earlier sessions, or 0 if there are none.
             "earlier": np.where(sequences.position > depth, starts[session], 0),
-            "prefix_of": prefix_row[session] if generator is None else prefix_row,
+            "prefix_of": prefix_row[prefix_of],
         }
 
     def _encode(self, batch: Batch, rows: Tensor) -> tuple[Tensor, list[Tensor]]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastpoi.data import signals
-from fastpoi.data.pairs import distinct_keys, pair_keys, renumber
+from fastpoi.data.pairs import distinct_keys, pair_keys, renumber, split_keys
 from fastpoi.data.sequences import Sequences
 from fastpoi.nn.batch import Batch, as_tensors, integers, pack, to_device, trajectory_of
 from fastpoi.nn.candidates import CandidateSampler
@@ -22,6 +22,7 @@ from fastpoi.ops.operator import uncompiled
 from fastpoi.ops.trajectory import Trajectory
 
 Times = Tensor | int | None
+_BLOCK = 16  # check-ins of one sequence that ask together, and so share their keys
 
 
 class CatalogueHead(nn.Module):
@@ -138,8 +139,7 @@ class CatalogueHead(nn.Module):
         """Arrays for `predict`, or with a generator for `loss`."""
         if generator is not None:
             return self._candidates(sequences, sequences.target >= 0, generator)
-        last = sequences.offsets[1:] - 1
-        return {"asking": last} | ({"anchors": sequences.coords[last]} if self.distance else {})
+        return {"asking": sequences.asking} | ({"anchors": sequences.coords[sequences.asking]} if self.distance else {})
 
     def bounds(self, checkins: int) -> dict[str, int]:
         """The most rows of each of a training batch's arrays whose length depends on the data."""
@@ -284,8 +284,7 @@ class NextPOIHead(CatalogueHead):
             history = signals.history_features(sequences, self.embedding.counts) + signals.TIME_SLOTS
             batch["head_features"] = np.hstack([signals.time_ids(sequences), history])
         if generator is None:
-            recent = sequences.offsets[1:, None] + np.arange(-max(sequences.max_length, 1), 0)
-            return batch | super().prepare(sequences) | {"recent": recent}
+            return batch | super().prepare(sequences) | {"blocks": _blocks(sequences)}
         returning = sequences.returning()
         batch |= {"pois": sequences.poi, "returns": np.where(returning, sequences.target, -1)}
         return batch | self._candidates(sequences, (sequences.target >= 0) & ~returning, generator)
@@ -302,15 +301,39 @@ class NextPOIHead(CatalogueHead):
     ) -> Scores:
         hidden = self._with_features(hidden, batch)
         scores = super().predict(hidden, sequences, batch, catalogue, shift)
-        inputs = batch["trajectory"], batch["codes"], batch["recent"], batch.get("query_trajectory")
-        scores.attention, log_new = self.returns.predict(hidden, *inputs)
-        scores.log_new, sequence = as_array(log_new.float()), sequences.sequence
-        chances = as_array(scores.attention.float())[
-            sequence, np.arange(len(sequence)) - sequences.offsets[1:][sequence]
-        ]
-        scores.own, index = np.unique(pair_keys(sequence, sequences.poi), return_inverse=True)
-        scores.own_scores = np.log(np.maximum(np.bincount(index, chances), 1e-37)).astype(np.float32)
+        queries, n = batch["blocks"], max(sequences.max_length, 1)
+        keys = queries[:, -1:] + torch.arange(1 - n, 1, device=queries.device)
+        inputs = batch["trajectory"], batch["codes"], keys, batch.get("query_trajectory")
+        chances, log_new = (x.float().cpu() for x in self.returns.predict(hidden, *inputs, queries=queries))
+
+        # Add up the chances of each sequence's check-ins at one POI, which are numbered within the sequence.
+        queries, sequence = as_array(queries), sequences.sequence
+        visits, first, number = np.unique(pair_keys(sequence, sequences.poi), return_index=True, return_inverse=True)
+        starts = np.searchsorted(split_keys(visits)[0], np.arange(len(sequences.user) + 1))
+        index = torch.from_numpy((number - starts[sequence]).take(as_array(keys), mode="clip"))[:, None].expand_as(
+            chances
+        )
+        summed = chances.new_zeros(*queries.shape, int(np.diff(starts).max(initial=0))).scatter_add_(2, index, chances)
+        real = np.diff(queries, axis=1, prepend=-1) > 0
+        asking = queries[real]
+        own = starts[sequence[asking], None] + np.arange(summed.shape[2])
+        visited = (own < starts[sequence[asking] + 1, None]) & (first.take(own, mode="clip") <= asking[:, None])
+        scores.own = pair_keys(np.nonzero(visited)[0], split_keys(visits)[1][own[visited]])
+        scores.own_scores = np.log(np.maximum(summed.numpy()[real][visited], np.float32(1e-37)))
+        scores.attention, scores.log_new = chances[:, -1], log_new.numpy()[real]
         return scores
 
     def _with_features(self, hidden: Tensor, batch: Batch) -> Tensor:
         return hidden if self.features is None else hidden + row_sums(self.features, batch["head_features"])
+
+
+def _blocks(sequences: Sequences) -> np.ndarray:
+    """The asking check-ins [G, q], each row from one sequence, and padded with its last."""
+    asking = sequences.asking
+    sequence = sequences.sequence[asking]
+    before = np.arange(len(asking)) - np.searchsorted(sequence, sequence)
+    starts = np.flatnonzero(before % _BLOCK == 0)
+    width = min(_BLOCK, before.max(initial=0) + 1)
+    return asking[
+        np.minimum(starts[:, None] + np.arange(width), np.append(starts[1:], len(asking))[: len(starts), None] - 1)
+    ]

@@ -60,14 +60,25 @@ class ReturnHead(nn.Module):
         return returning.where(targets >= 0, gate[:, 0])
 
     def predict(
-        self, x: Tensor, trajectory: Trajectory, codes: Tensor, keys: Tensor, query_trajectory: Trajectory | None = None
+        self,
+        x: Tensor,
+        trajectory: Trajectory,
+        codes: Tensor,
+        keys: Tensor,
+        query_trajectory: Trajectory | None = None,
+        *,
+        queries: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """For the check-ins numbered `keys` [B, n], of which the last asks: the chance [B, n] of going back to each,
-        and the log-probability [B] of going somewhere new. Keys before the sequence's start get zero."""
+        and the log-probability [B] of going somewhere new. Keys before the sequence's start get zero.
+
+        With `queries` [B, q] those check-ins ask, and the results are [B, q, n] and [B, q].
+        """
         inputs, gate = self._inputs(x, trajectory, codes, query_trajectory)
-        gate = gate[keys[:, -1]]
-        weights = pair_scores(inputs, keys[:, -1:], keys)[:, :, 0].softmax(-1)
-        return (weights * gate[:, 1:, None].exp()).sum(1), gate[:, 0]
+        asking = keys[:, -1:] if queries is None else queries
+        gate, weights = gate[asking], pair_scores(inputs, asking, keys).softmax(-1)
+        chances = (weights * gate[..., 1:].exp().mT[..., None]).sum(1)
+        return (chances[:, 0], gate[:, 0, 0]) if queries is None else (chances, gate[..., 0])
 
     def _inputs(
         self, x: Tensor, trajectory: Trajectory, codes: Tensor, query_trajectory: Trajectory | None

@@ -64,7 +64,7 @@ class Scores:
     catalogue: Catalogue
     query: Tensor  # [B, d]
     anchors: Tensor | None  # [B, 2]
-    attention: Tensor | None = None  # [B, n] the chance of going back to each check-in, padded on the left
+    attention: Tensor | None = None  # with one question to each sequence, [B, n] the chance of going back to each
     log_new: np.ndarray | None = None  # [B]
     own: np.ndarray = field(default_factory=NO_KEYS.copy)  # keys
     own_scores: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
@@ -76,7 +76,7 @@ class Scores:
 
         They are chosen from the offered POIs and the keys `include`, less the keys `exclude`, which changes no score.
         """
-        offered, rows = self.catalogue.offered, len(self.query)
+        offered = self.catalogue.offered
         added = include[~offered.take(split_keys(include)[1], mode="clip")]
         # Those that the pass must not choose, or cannot, are scored on their own.
         apart = np.union1d(exclude, added) if len(exclude) and len(added) else np.append(exclude, added)
@@ -88,13 +88,20 @@ class Scores:
         shift, own_scores = self._normalise(total)
 
         scores = np.append(own_scores, raw + shift[split_keys(apart)[0]])[order]
-        row, poi = split_keys(keys := keys[order])
+        poi = split_keys(keys := keys[order])[1]
         chosen = (offered.take(poi, mode="clip") & (poi < len(offered))) | (find(include, keys) >= 0)
         chosen &= find(exclude, keys) < 0
+        return self._merge(found, shift, keys[chosen], scores[chosen], k)
+
+    def _merge(
+        self, found: Scan, shift: np.ndarray, keys: np.ndarray, scores: np.ndarray, k: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The best `k` among those of a pass, and the `keys` with their `scores`."""
+        rows, (row, poi) = len(self.query), split_keys(keys)
         ids, pois = found.ids.cpu().numpy(), self.catalogue.parts[0].pois
         ids = ids if pois is None else np.where(ids >= 0, pois[ids], -1)
-        ids = np.hstack([ragged(row[chosen], poi[chosen], rows, -1), ids, np.full((rows, k - ids.shape[1]), -1)])
-        listed = ragged(row[chosen], scores[chosen], rows, -np.inf), found.scores.cpu().numpy() + shift[:, None]
+        ids = np.hstack([ragged(row, poi, rows, -1), ids, np.full((rows, k - ids.shape[1]), -1)])
+        listed = ragged(row, scores, rows, -np.inf), found.scores.cpu().numpy() + shift[:, None]
         scores = np.hstack([*listed, np.full((rows, k - listed[1].shape[1]), -np.inf, np.float32)])
         best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
         return np.take_along_axis(scores, best, 1), np.take_along_axis(ids, best, 1)
@@ -119,13 +126,16 @@ class Scores:
             scores[own] = tensor(own_scores).to(scores.dtype)
         return scores
 
-    def rank(self, targets: np.ndarray) -> np.ndarray:
-        """The rank [B] of each target POI, from 1, in a catalogue that offers all. Ties and NaN count against it."""
+    def rank(self, targets: np.ndarray, k: int = 0, visited: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The rank [B] of each target POI, from 1, and the best POIs [B, k], in a catalogue that offers all.
+
+        Ties and NaN count against a target. The keys `visited` are left out; they include `own`, and no target.
+        """
         (part,), tensor, rows = self.catalogue.parts, self.catalogue.tensor, len(targets)
-        found, total = self._scan(self.own, targets=tensor(targets))
+        found, total = self._scan(self.own if visited is None else visited, k, tensor(targets))
         counts = found.counts.cpu().numpy().copy()
-        if self.log_new is None:
-            return counts
+        if self.log_new is None or visited is not None:
+            return counts, found.ids.cpu().numpy()
         (shift, own_scores), own = self._normalise(total), find(self.own, pair_keys(np.arange(rows), targets))
         back, (row, poi) = own >= 0, split_keys(self.own)
         score = np.where(back, own_scores[own], self._score(targets[:, None])[:, 0] + shift)
@@ -137,7 +147,13 @@ class Scores:
         )
         arguments = self.query[again], part.vectors, part.prior, self._distance(part, again), exclude
         counts[back] = scan_catalogue(*arguments, thresholds=thresholds).counts.cpu().numpy()
-        return np.minimum(counts + np.bincount(row[~(own_scores < score[row])], minlength=rows), len(part.vectors))
+        counts += np.bincount(row[~(own_scores < score[row])], minlength=rows)
+        if not k:
+            return np.minimum(counts, len(part.vectors)), found.ids.cpu().numpy()
+        contending = ~(own_scores < (found.scores[:, -1].cpu().numpy() + shift)[row])
+        return np.minimum(counts, len(part.vectors)), self._merge(
+            found, shift, self.own[contending], own_scores[contending], k
+        )[1]
 
     def _distance(self, part: _Part, rows: Tensor | slice = slice(None)) -> tuple[Curve, Tensor, Tensor] | None:
         distance = self.catalogue.scorer.distance(self.anchors, self.query.shape[:1])

@@ -85,7 +85,7 @@ class RunFolder:
             yield
         except OutOfMemoryError:
             if new and not self.has(MODEL):  # so that the same command can be tried with lower settings
-                for name in (DATA, SKIPPED, _SETTINGS, _STARTING):
+                for name in (DATA, _SETTINGS, _STARTING, *(path.name for path in self.path.glob(f"*{SKIPPED}"))):
                     (self.path / name).unlink(missing_ok=True)
             raise
         finally:

@@ -47,11 +47,18 @@ def _renamed(name: str, config: Config) -> str:
     return _first_names(config).get(first, first) + dot + rest
 
 
-def migrate_data(stored: Stored) -> Arrays:
-    """Format 1 kept only POIs that have coordinates, and nothing of what a filter dropped."""
+def migrate_data(stored: Stored, protocol: str) -> Arrays:
+    """Format 1 kept only POIs that have coordinates, nothing of what a filter dropped, and where training ends."""
     if stored.format > 1:
         return stored.arrays
-    added: Arrays = {f"dropped_{name}": np.zeros(0, np.int64) for name in ("user", "poi", "time")}
+    offsets, time = stored.arrays["user_offsets"], stored.arrays["time"]
+    part = (np.arange(len(time)) >= np.repeat(stored.arrays["train_stop"], np.diff(offsets))).astype(np.int8)
+    opens = np.append(True, np.diff(time) > 86_400)
+    part[stored.arrays["test"]], opens[offsets[:-1]] = 2, True
+    if protocol == "trajectory" and len(stored.arrays["test"]):
+        part[time >= time[stored.arrays["test"]].min()] = 2
+    added: Arrays = {"part": part, "opens": opens}
+    added |= {f"dropped_{name}": np.zeros(0, np.int64) for name in ("user", "poi", "time")}
     added |= {"dropped_user_ids": np.zeros(0, np.uint8), "dropped_user_ids.offsets": np.zeros(1, np.int64)}
     return stored.arrays | added | {"poi_placed": np.ones(len(stored.arrays["poi_coords"]), bool)}
 

@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fastpoi.data.batches import before
+from fastpoi.config import Config
+from fastpoi.data.batches import asking_at, windows
 from fastpoi.data.corpus import Corpus
 from fastpoi.data.pairs import find, pair_keys, split_keys
 from fastpoi.data.pois import distance_km
-from fastpoi.data.sequences import Sequences
+from fastpoi.data.sequences import Sequences, spread
 from fastpoi.evaluation.ranking import Ranker
 from fastpoi.runs.clocks import Clocks
 from fastpoi.runs.requests import Histories
@@ -25,7 +26,7 @@ class Asked(NamedTuple):
     sequences: Sequences  # the model's input for those
 
 
-def ask(histories: Histories, context: int, when: When, clocks: Clocks) -> Asked:
+def ask(histories: Histories, config: Config, when: When, clocks: Clocks) -> Asked:
     """Each user's request is on the clock of where they last were."""
     times = offsets = None
     if when is not None:
@@ -45,8 +46,13 @@ def ask(histories: Histories, context: int, when: When, clocks: Clocks) -> Asked
             warnings.warn(f"left out {late:,} of the history's rows, which are later than the request", stacklevel=4)
         histories = histories.until(times)
     users = np.flatnonzero(np.diff(histories.user_offsets))
+    stops = histories.user_offsets[users + 1]
+    starts = np.maximum(histories.user_offsets[users], stops - config.context)
+    if config.history == "trajectory":
+        opens = np.flatnonzero(np.append(True, np.diff(histories.visits.time) > 3600 * config.trajectory_gap_hours))
+        starts = np.maximum(starts, opens[np.searchsorted(opens, stops) - 1])
     told = (None, None) if times is None or offsets is None else (times[users], offsets[users])
-    return Asked(histories, users, before(histories, histories.user_offsets[users + 1], context, *told))
+    return Asked(histories, users, asking_at(windows(histories, *spread(starts, stops), starts), *told))
 
 
 def recommend(ranker: Ranker, asked: Asked, k: int, new_only: bool, min_visitors: int) -> pd.DataFrame:

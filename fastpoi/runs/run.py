@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -24,10 +24,10 @@ from fastpoi.data.read.sources import Source
 from fastpoi.data.read.times import parse_moment
 from fastpoi.data.text import quoted
 from fastpoi.devices import Placement, explaining_memory, find_placement
-from fastpoi.display import Display
 from fastpoi.errors import InputError
-from fastpoi.evaluation.ranking import Ranker, chunks, rank_targets
-from fastpoi.evaluation.reports import report
+from fastpoi.evaluation.metrics import CUTOFFS
+from fastpoi.evaluation.ranking import Ranker, chunks
+from fastpoi.evaluation.split import Split
 from fastpoi.models import build_model, check_encoder
 from fastpoi.models.base import Recommender
 from fastpoi.runs.clocks import Clocks
@@ -91,7 +91,7 @@ class Run:
         rows, data = folder.load(DATA), migrate_facts(data)
         if checksum(rows.arrays) != data["checksum"]:
             raise folder.damaged(DATA, "it belongs to another run")
-        stored, corpus = folder.load(MODEL), Corpus.from_arrays(migrate_data(rows))
+        stored, corpus = folder.load(MODEL), Corpus.from_arrays(migrate_data(rows, config.protocol))
         weights, progress = migrate_weights(stored, config), stored.facts
         corpus = corpus.all_training() if progress["refit_epochs"] else corpus
         try:
@@ -118,28 +118,33 @@ class Run:
         progress = self.folder.facts(CHECKPOINT) if self.folder.has(CHECKPOINT) else self.loaded().progress
         return progress["search_history"] or progress["history"]
 
-    def evaluate(self, split: str = "test", verbose: bool = False) -> dict[str, Any]:
-        """Rank every held-out check-in of `split` among all POIs, with the model and the counting baselines."""
-        config, data, progress, ranker, _ = self.loaded()
-        if split not in ("test", "validation"):
-            raise InputError(f"split is {split!r}; choose test or validation")
-        if config.refit:
+    @cached_property
+    def split(self) -> Split:
+        """The run's rows and targets, to judge another model on."""
+        if self.config.refit:
             raise InputError("this run was trained with --refit, so nothing is held out; evaluate a run without it")
-        corpus = ranker.model.corpus
-        targets = corpus.test if split == "test" else corpus.validation
-        if not len(targets):
-            raise InputError(f"the run has no {split} check-ins; a user needs at least three")
-        with Display(verbose).bar("ranking", len(targets)) as advance, explaining_memory(self.device, _SMALLER_MODEL):
-            ranks = rank_targets(ranker, targets, advance)
-        return {
+        return Split(self.model.corpus, self.config, self.loaded().data["split_notes"])
+
+    def evaluate(self, split: str = "test", verbose: bool = False, **options: Any) -> dict[str, Any]:
+        """Rank every target of `split` among all POIs, beside the baselines. Options are `cutoffs` and `new_only`."""
+        return self.judge(split, verbose=verbose, **options)[1]
+
+    def ranks(self, split: str = "test", new_only: bool = False) -> pd.DataFrame:
+        """A row for each target: user, poi, time, rank, is_return, and each baseline's rank."""
+        return self.judge(split, new_only=new_only)[0]
+
+    def judge(
+        self, split: str = "test", *, cutoffs: Sequence[int] = CUTOFFS, new_only: bool = False, verbose: bool = False
+    ) -> tuple[pd.DataFrame, dict[str, Any]]:
+        """`ranks` and `evaluate` from one pass."""
+        config, _, progress, ranker, _ = self.loaded()
+        with explaining_memory(self.device, _SMALLER_MODEL):
+            ranks, result = self.split.judge(ranker, split, cutoffs=cutoffs, new_only=new_only, verbose=verbose)
+        return ranks, result | {
             "model_name": config.model,
-            "protocol": config.protocol,
-            "split": split,
             "target_time": config.target_time,
             "epoch": progress["best_epoch"],
-            "pois": corpus.pois,
-            "notes": data["split_notes"],
-        } | report(corpus, targets, ranks)
+        }
 
     def recommend(
         self,
@@ -201,7 +206,7 @@ class Run:
             batches = self._fresh(history, most_users)
         else:
             raise InputError("users and history are both given; pass one, and name users in the history's user column")
-        return (ask(histories, config.context, when, directory.clocks) for histories in batches)
+        return (ask(histories, config, when, directory.clocks) for histories in batches)
 
     def _moment(self, at: Moment | None) -> When:
         config, data = self.loaded()[:2]

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -53,6 +54,7 @@ class Job:
     placement: Placement
     group: ProcessGroup
     display: Display
+    callback: Callable[[dict[str, Any]], object] | None = None
 
 
 def fit(job: Job, corpus: Corpus) -> None:
@@ -89,6 +91,7 @@ def repays_compiling(model: Recommender, placement: Placement, processes: int, p
 class Trainer:
     def __init__(self, job: Job, corpus: Corpus, progress: Progress, saved: Stored | None) -> None:
         self.config, self.folder, self.group, self.display = job.config, job.folder, job.group, job.display
+        self.callback = job.callback if job.group.leads else None
         self.progress, (device, self.backend) = progress, job.placement
         torch.default_generator.manual_seed(self.config.seed)
         model = build_model(self.config, corpus, job.encoder)
@@ -123,6 +126,8 @@ class Trainer:
             self._save(with_model=progress.best_epoch == progress.epoch)
             figures = "  ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in entry.items())
             self.display.say(f"epoch {progress.epoch}  {figures}  {time.monotonic() - started:.1f} s")
+            if self.callback is not None:
+                self.callback({"epoch": progress.epoch, **entry})
         if len(self.validation):
             score = progress.history[progress.best_epoch - 1][metric]
             self.display.say(f"kept epoch {progress.best_epoch}, with the best validation {metric}, {score:.4f}")
@@ -159,10 +164,10 @@ class Trainer:
         if not len(self.validation):
             return {}
         with self.optimiser.averaged() as model, self.display.bar("validation", len(self.validation)) as advance:
-            ranks = rank_targets(
+            ranked = rank_targets(
                 Ranker(model, self.backend), self.validation, advance, (self.group.rank, self.group.size)
             )
-        metrics = rank_metrics(self.group.add(torch.from_numpy(ranks)).numpy())
+        metrics = rank_metrics(self.group.add(torch.from_numpy(ranked.ranks)).numpy())
         return {name: metrics[name] for name in ("acc@10", "mrr", self.config.stop_on)}
 
     def _stop_unless_finite(self, *tensors: Tensor) -> None:

@@ -63,7 +63,7 @@ def results(config: Config, corpus: Corpus, encoder: nn.Module | None, placement
     """One step's gradients and some scores, with no dropout and no weight at zero."""
     with torch.random.fork_rng([]), use_backend(placement.backend):
         torch.default_generator.manual_seed(0)
-        model = build_model(replace(config, batch_checkins=200), corpus, encoder).eval()
+        model = build_model(replace(config, batch_checkins=200, history="all"), corpus, encoder).eval()
         for weight in model.parameters():
             weight.detach().add_(0.05 * torch.randn_like(weight))
         for module in model.modules():
@@ -73,7 +73,7 @@ def results(config: Config, corpus: Corpus, encoder: nn.Module | None, placement
         assert work.batch is not None
         optimiser = Optimiser(model.to(placement.device), ProcessGroup())
         rows, *dense = optimiser.gradients(to_device(work.batch, placement.device), work.targets)
-    sequences = before(corpus, corpus.test, config.context, corpus.time[corpus.test] if config.target_time else None)
+    sequences = before(corpus, corpus.histories(corpus.test).recent(config.context), config.target_time)
     scores = Ranker(model, placement.backend).top(sequences, 10)[0]
     return [rows.cpu(), torch.cat([grad.flatten() for grad in dense]).cpu(), torch.from_numpy(scores)]
 

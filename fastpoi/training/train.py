@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -11,14 +12,14 @@ import torch
 from torch import nn
 
 from fastpoi.config import Config, given_settings
+from fastpoi.data.batches import training_spans
 from fastpoi.data.corpus import Corpus
-from fastpoi.data.protocols import split_checkins
-from fastpoi.data.read import read_checkins
 from fastpoi.data.read.report import Report
 from fastpoi.data.read.sources import Source
 from fastpoi.devices import explaining_memory, find_placement
 from fastpoi.display import Display
 from fastpoi.errors import InputError
+from fastpoi.evaluation.split import read_split, with_protocol
 from fastpoi.models import check_encoder
 from fastpoi.models.custom import require_causal
 from fastpoi.ops.backend import use_backend
@@ -38,23 +39,28 @@ def train(
     out: str | os.PathLike[str],
     *,
     model: str | nn.Module | None = None,
+    validation: Source | None = None,
+    test: Source | None = None,
     pois: Source | None = None,
     categories: Source | None = None,
     device: str | torch.device | None = None,
     backend: str | None = None,
     resume: bool = False,
     verbose: bool = True,
+    callback: Callable[[dict[str, Any]], object] | None = None,
     **settings: Any,
 ) -> Run:
     """Train a model and store it in the new folder `out`.
 
     Args:
         checkins, pois, categories: files or DataFrames; see docs/data.md.
+        validation, test: files of held-out check-ins, which make the protocol `given`.
         model: a model's name, or your own causal encoder, of which a copy is trained; see docs/drop-in.md.
         device: by default a GPU where there is one, and where it agrees with the CPU.
         backend: "triton", "cpp" or "reference", for every op that has it. By default the fastest that works.
         resume: go on from the last checkpoint in `out`, with its settings.
         verbose: show notices and progress on standard error.
+        callback: gets each epoch's number, losses and validation scores, once its checkpoint is written.
         settings: fields of `fastpoi.Config`, such as dim=32 or epochs=5.
 
     Returns:
@@ -63,6 +69,7 @@ def train(
     folder, placement = RunFolder(out), find_placement(device, backend)
     encoder = None if isinstance(model, str | None) else model
     given = given_settings(settings | {"model": model if encoder is None else "custom"})
+    given, sources = with_protocol(given, validation, test), (checkins, validation, test, pois, categories)
     with join_group(placement.device) as group, folder.claim(resume) if group.leads else nullcontext():
         display = Display(verbose and group.leads)
         stored = group.share(folder.read_settings() if group.leads and folder.has() else None)
@@ -71,7 +78,7 @@ def train(
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast(placement.device.type, enabled=False):
             encoder = None if encoder is None else _checked_copy(encoder, config, group)
             with explaining_memory(torch.device("cpu"), "train on fewer check-ins, such as a shorter period"):
-                corpus = _prepare(config, (checkins, pois, categories), folder, stored and stored[1], group, display)
+                corpus = _prepare(config, sources, folder, stored and stored[1], group, display)
             placement = working_placement(placement, device is not None, config, encoder, group, display)
             sizes = ", ".join(f"{name} ({getattr(config, name)})" for name in ("batch_checkins", "context", "dim"))
             with (
@@ -79,7 +86,7 @@ def train(
                 torch.random.fork_rng([placement.device] if placement.device.type == "cuda" else []),
                 use_backend(placement.backend),
             ):
-                fit(Job(config, encoder, folder, placement, group, display), corpus)
+                fit(Job(config, encoder, folder, placement, group, display, callback), corpus)
         group.add(torch.zeros(1))  # no rank returns before the last file is written
     return Run(out, placement, encoder)
 
@@ -116,7 +123,7 @@ def _resumed(stored: Config, given: dict[str, Any], folder: RunFolder, group: Pr
 
 def _prepare(
     config: Config,
-    sources: tuple[Source, Source | None, Source | None],
+    sources: tuple[Any, ...],
     folder: RunFolder,
     stored: dict[str, Any] | None,
     group: ProcessGroup,
@@ -128,22 +135,18 @@ def _prepare(
     )
     if stored is not None and "clock" not in stored and group.share(group.leads and folder.has(DATA)):
         # A run of format 1 goes on with the rows and the clocks that it stored.
-        corpus = Corpus.from_arrays(group.share(migrate_data(folder.load(DATA)) if group.leads else None))
+        corpus = Corpus.from_arrays(
+            group.share(migrate_data(folder.load(DATA), config.protocol) if group.leads else None)
+        )
         if not has_same_checkins(corpus, stored, config, sources[0]):
             raise differs
         if group.leads:
             folder.write_settings(config, stored)
         return corpus
-    checkins, report = read_checkins(sources[0], config, pois=sources[1], categories=sources[2])
-    for line in report.lines(short=True):
-        display.say(line)
-    checkins, split = split_checkins(checkins, config)
-    for note, count in split.notes.items():
-        display.say(f"{note}: {count:,}")
-    corpus = Corpus.build(checkins, split)
-    learned_from = corpus.all_training() if config.refit and config.epochs else corpus
-    if not (learned_from.train_stop - corpus.user_offsets[:-1] > 1).any():
-        raise InputError("no user has two training check-ins, so there is nothing to learn; the last two are held out")
+    split, report = read_split(config, display, *sources)
+    corpus = split.corpus
+    if not len(training_spans(corpus.all_training() if config.refit and config.epochs else corpus, config.history)[0]):
+        raise InputError("no user has two training check-ins in one history, so there is nothing to learn")
     if not config.epochs and not len(corpus.validation):
         raise InputError("there are no validation check-ins to stop on; pass --epochs N")
 
@@ -155,8 +158,9 @@ def _prepare(
         raise InputError(f"rank {group.rank} read other data than rank 0; give every machine the same files")
     if group.leads:
         folder.write_settings(config, _record(report, split.notes, fingerprint))
-        if report.skipped.counts:
-            folder.write(SKIPPED, report.write_skipped)
+        for part, skipped in {"": report.skipped, **report.held_out_skipped}.items():
+            if skipped.counts:
+                folder.write(f"{part}-{SKIPPED}".lstrip("-"), skipped.write)
         folder.save(DATA, arrays, {})
     return corpus
 

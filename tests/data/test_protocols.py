@@ -17,7 +17,11 @@ def histories(**visits):
 def test_last_holds_out_two_checkins_of_users_with_three():
     checkins, split = split_checkins(histories(a="wxyz", b="xy", c="xxy"))
     assert len(checkins.poi) == 9
-    assert (split.train_stop.tolist(), split.validation.tolist(), split.test.tolist()) == ([2, 6, 7], [2, 7], [3, 8])
+    assert (split.part.tolist(), split.validation.tolist(), split.test.tolist()) == (
+        [0, 0, 1, 2, 0, 0, 0, 1, 2],
+        [2, 7],
+        [3, 8],
+    )
     assert split.notes == {"users used for training only": 1}
 
 
@@ -64,7 +68,7 @@ def test_trajectory_matches_the_recipe_written_in_pandas(plain):
 
     checkins, split = split_checkins(source, SplitSettings(protocol="trajectory"))
     assert [row[:3] for row in plain(checkins)] == list(frame[["user", "poi", "time"]].itertuples(False, None))
-    trained = np.arange(len(frame)) < np.repeat(split.train_stop, np.diff(checkins.user_offsets))
+    trained = split.part == 0
     assert np.flatnonzero(trained).tolist() == train.index.tolist()
     assert (split.validation.tolist(), split.test.tolist()) == (scored[~in_test].tolist(), scored[in_test].tolist())
     assert split.notes["targets left out for a user or POI with no training check-in"] == len(ends) - len(scored)

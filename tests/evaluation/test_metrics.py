@@ -1,6 +1,7 @@
+import numpy as np
 import pytest
 
-from fastpoi.evaluation.metrics import rank_metrics, standard_errors
+from fastpoi.evaluation.metrics import rank_metrics, standard_error
 
 
 def test_metrics_worked_out_on_paper():
@@ -22,10 +23,10 @@ def test_a_rank_on_the_cutoff_is_a_hit():
 
 
 def test_standard_errors_worked_out_on_paper():
-    errors = standard_errors([1, 2])
-    assert (errors["acc@1"], errors["acc@5"], errors["mrr"]) == pytest.approx((0.5, 0, 0.25))
-    assert errors.keys() == rank_metrics([1]).keys()
-    assert set(standard_errors([3]).values()) == {0}
+    values = np.array([1.0, 1.0, 0.0, 0.0])
+    assert standard_error(values, np.arange(4)) == pytest.approx(values.std(ddof=1) / 2)
+    assert standard_error(values, np.array([0, 0, 5, 5])) == pytest.approx(0.5)  # two users, not four targets
+    assert standard_error(values, np.zeros(4, int)) == 0
 
 
 @pytest.mark.parametrize("ranks", [[], [0, 1], [[1]]])

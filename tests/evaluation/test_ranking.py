@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastpoi.data.batches import before, training_windows
+from fastpoi.data.batches import training_windows
 from fastpoi.data.pairs import pair_keys
 from fastpoi.evaluation.ranking import Ranker
 from tests.cities import MODELS, asked, city_frame, corpus_of, random_model, small_corpus
@@ -13,11 +13,11 @@ from tests.cities import MODELS, asked, city_frame, corpus_of, random_model, sma
 @pytest.mark.parametrize("name", MODELS)
 def test_a_rank_is_the_place_in_the_full_list(name):
     ranker, corpus = Ranker(random_model(name)), small_corpus()
-    sequences = before(corpus, corpus.test, 24)
+    sequences = asked(corpus, corpus.test)
     scores, ids = ranker.top(sequences, corpus.pois)
     assert (np.sort(ids) == np.arange(corpus.pois)).all()
     for place in (0, 3, 40, corpus.pois - 1):
-        ranks = ranker.ranks(sequences, ids[:, place].copy())
+        ranks = ranker.ranks(sequences, ids[:, place].copy())[0]
         own = scores[:, place, None]
         assert ((scores > own + 1e-5).sum(1) < ranks).all() and (ranks <= (scores >= own - 1e-5).sum(1)).all()
 
@@ -25,7 +25,7 @@ def test_a_rank_is_the_place_in_the_full_list(name):
 def test_ties_count_against_the_model():
     model, corpus = random_model("msan"), small_corpus()
     model.embedding.weight.detach().zero_()
-    ranks = Ranker(model).ranks(before(corpus, corpus.test, 24), corpus.poi[corpus.test].astype(np.int64))
+    ranks = Ranker(model).ranks(asked(corpus, corpus.test), corpus.poi[corpus.test].astype(np.int64))[0]
     assert (ranks == corpus.pois).all()
 
 

@@ -8,6 +8,7 @@ import torch
 
 from fastpoi.data.batches import training_windows
 from fastpoi.data.batches import windows as cut
+from fastpoi.data.sequences import spread
 from fastpoi.evaluation.ranking import Ranker
 from fastpoi.training.loader import Loader
 from fastpoi.training.processes import ProcessGroup
@@ -62,7 +63,7 @@ def test_the_backward_lstm_never_sees_a_target(gap_hours):
     batch = model.prepare(training_windows(corpus, starts, stops), torch.Generator())
     queries = model._encode(batch, model.embedding.weight[batch["rows"]])[0]
     cuts = (starts[:, None] + np.arange(1, 21)).ravel()
-    prefixes = cut(corpus, np.repeat(starts, 20), cuts)
+    prefixes = cut(corpus, *spread(np.repeat(starts, 20), cuts), cuts)
     alone = model.predict(prefixes, model.prepare(prefixes), model.head.catalogue()).query
     torch.testing.assert_close(queries, alone, atol=1e-5, rtol=1e-4)
 

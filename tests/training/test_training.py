@@ -95,7 +95,7 @@ def test_training_stops_on_validation_and_keeps_the_best_epoch(city, tmp_path):
 def test_a_report_has_the_baselines_and_both_kinds_of_target(run):
     result = run.evaluate()
     assert result["targets"] == result["returns"]["targets"] + result["first_visits"]["targets"] > 0
-    assert set(result["baselines"]) == {"popular", "frequent", "decayed"}
+    assert set(result["baselines"]) == {"popular", "frequent", "decayed", "nearby"}
     assert result["standard_errors"]["model"].keys() == result["model"].keys() >= {"acc@20", "f1@5", "ndcg@10", "mrr"}
     parts = result["returns"], result["first_visits"]
     assert sum(p["targets"] * p["model"]["mrr"] for p in parts) == pytest.approx(

@@ -56,9 +56,11 @@ def main(folder):
                     f"{folder}/{name}-{step}-{group.rank}",
                 )
             with optimiser.averaged() as model:
-                targets = model.corpus.test.repeat(20)
-                ranks = group.add(torch.tensor(rank_targets(Ranker(model), targets, None, (group.rank, group.size))))
-                alone = rank_targets(Ranker(model), targets)
+                targets = model.corpus.test.repeat(80)
+                ranks = group.add(
+                    torch.tensor(rank_targets(Ranker(model), targets, None, (group.rank, group.size)).ranks)
+                )
+                alone = rank_targets(Ranker(model), targets).ranks
             save_file({"shared": ranks, "alone": torch.tensor(alone)}, f"{folder}/{name}-ranks-{group.rank}")
 
 

@@ -1,21 +1,31 @@
 """Check-ins from a user's file or DataFrame."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from fastpoi.data.checkins import Checkins
 from fastpoi.data.options import ReadOptions
 from fastpoi.data.pois import find_namesakes, namesake_error
 from fastpoi.data.read.arrange import arrange, use_local_zones
 from fastpoi.data.read.categories import Hierarchy, read_hierarchy
-from fastpoi.data.read.cells import as_labels, merge_labels
-from fastpoi.data.read.columns import CHECKIN_LAYOUTS, CHECKIN_ROLES, assign_roles, has_role, require_roles, simplified
+from fastpoi.data.read.cells import Labels, as_labels, merge_labels
+from fastpoi.data.read.columns import (
+    CHECKIN_LAYOUTS,
+    CHECKIN_ROLES,
+    SPLIT_ROLES,
+    assign_roles,
+    has_role,
+    require_roles,
+    simplified,
+)
 from fastpoi.data.read.coordinates import PoiFile, read_poi_file
 from fastpoi.data.read.report import Report
-from fastpoi.data.read.rows import RowReader, Rows
+from fastpoi.data.read.rows import RowReader, Rows, join_rows
 from fastpoi.data.read.sources import Source, open_table, reading
 from fastpoi.data.read.table import Table
 from fastpoi.data.read.times import OFFSET_SOURCES
@@ -31,9 +41,17 @@ _NOT_USERS = re.compile(
 
 
 def read_checkins(
-    source: Source, options: ReadOptions = _DEFAULTS, *, pois: Source | None = None, categories: Source | None = None
+    source: Source,
+    options: ReadOptions = _DEFAULTS,
+    *,
+    pois: Source | None = None,
+    categories: Source | None = None,
+    held_out: Mapping[str, Source] | None = None,
 ) -> tuple[Checkins, Report]:
-    """Read check-ins of user, POI and time. Coordinates and categories may be in a second table, `pois`."""
+    """Read check-ins of user, POI and time. Coordinates and categories may be in a second table, `pois`.
+
+    With `held_out` the split is given: by those files, under "validation" and "test", or if it is empty by a column.
+    """
     if options.timezone:
         find_zone(options.timezone)
     poi_file: PoiFile | None = None
@@ -44,15 +62,24 @@ def read_checkins(
     if pois is not None:
         with reading(pois):
             poi_file = read_poi_file(pois, options)
+    wanted = CHECKIN_ROLES + (() if held_out is None else ("trajectory",) if held_out else SPLIT_ROLES)
+    readers, parts = {}, []
+    for part, own in {"train": source, **(held_out or {})}.items():
+        with reading(own):
+            table = open_table(own, options, CHECKIN_LAYOUTS)
+            roles = assign_roles(table, wanted, options, set(wanted) - (poi_file.chosen if poi_file else set()))
+            require_roles(table.names, roles, ("user", "poi", "time", *["split"] * ("split" in wanted)))
+            readers[part] = reader = RowReader(table, roles, options, poi_file)
+            parts.append(rows := reader.read())
+            if not len(rows.coords):
+                raise InputError("it has no check-ins")
+        if held_out:
+            rows.labels["split"] = Labels(np.zeros(len(rows.coords), np.int32), pa.array([part]))
+            options = replace(options, date_order=options.date_order or reader.date_order)
     with reading(source):
-        table = open_table(source, options, CHECKIN_LAYOUTS)
-        roles = assign_roles(
-            table, CHECKIN_ROLES, options, set(CHECKIN_ROLES) - (poi_file.chosen if poi_file else set())
-        )
-        require_roles(table.names, roles, ("user", "poi", "time"))
-        checkins, report = _read(table, roles, options, use_local_zones, poi_file, hierarchy)
-        if not len(checkins.poi):
-            raise InputError("it has no check-ins")
+        rows = join_rows(parts) if held_out else parts.pop()
+        checkins, report = _arrange(rows, readers, options, use_local_zones, poi_file, hierarchy)
+        del rows, parts
         if report.unlisted == len(checkins.poi) + report.duplicates and np.isnan(checkins.coords).all():
             example = quoted(checkins.poi_ids[0].as_py())
             raise InputError(
@@ -85,7 +112,8 @@ def read_history(
         require_roles(table.names, roles, ("poi", "time"))
         if "user" not in roles:
             _require_one_user(table, roles)
-        return _read(table, roles, options, settle, usual_clock=usual_clock)
+        reader = RowReader(table, roles, options, None, usual_clock)
+        return _arrange(reader.read(), {"train": reader}, options, settle)
 
 
 def _require_one_user(table: Table, roles: dict[str, int]) -> None:
@@ -101,19 +129,16 @@ def _require_one_user(table: Table, roles: dict[str, int]) -> None:
             )
 
 
-def _read(
-    table: Table,
-    roles: dict[str, int],
+def _arrange(
+    rows: Rows,
+    readers: dict[str, RowReader],
     options: ReadOptions,
     settle: Callable[[Rows], None],
     poi_file: PoiFile | None = None,
     hierarchy: Hierarchy | None = None,
-    usual_clock: str = "local",
 ) -> tuple[Checkins, Report]:
-    if "latitude" in roles or "longitude" in roles:
-        require_roles(table.names, roles, ("latitude", "longitude"))
-    reader = RowReader(table, roles, options, poi_file, usual_clock)
-    rows = reader.read()
+    reader = readers["train"]
+    table, roles = reader.table, reader.roles
     settle(rows)
     sources = np.bincount(rows.moments.source, minlength=len(OFFSET_SOURCES)).tolist()
     checkins, newest_first = arrange(rows, hierarchy)
@@ -124,7 +149,7 @@ def _read(
         passed_over=table.passed_over,
         poi_columns=poi_file.columns if poi_file else {},
         listed_pois=len(poi_file.ids) if poi_file else None,
-        unlisted=reader.unlisted,
+        unlisted=sum(own.unlisted for own in readers.values()),
         ragged_poi_lines=poi_file.ragged_lines if poi_file else [],
         timezone=options.timezone,
         offset_sources={name: count for name, count in zip(OFFSET_SOURCES, sources, strict=True) if count},
@@ -133,4 +158,6 @@ def _read(
         newest_first=newest_first,
         duplicates=len(rows.coords) - len(checkins.poi),
         skipped=reader.skipped,
+        held_out_skipped={part: own.skipped for part, own in readers.items() if own is not reader},
+        unread_split=checkins.part is None and "split" in map(simplified, table.names),
     )

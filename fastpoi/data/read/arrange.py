@@ -6,11 +6,15 @@ from fastpoi.data.checkins import Checkins
 from fastpoi.data.pairs import pair_keys
 from fastpoi.data.pois import nearest_placed
 from fastpoi.data.read.categories import Hierarchy, build_categories, category_key
+from fastpoi.data.read.cells import Labels
 from fastpoi.data.read.rows import Rows
 from fastpoi.data.read.times import PLACES
+from fastpoi.data.text import quoted
 from fastpoi.data.zones import local_offsets
+from fastpoi.errors import InputError
 
 _CHUNK_ROWS = 1 << 22
+_PART_NAMES = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2, "testing": 2}
 
 
 def use_local_zones(rows: Rows, coords: np.ndarray | None = None) -> None:
@@ -40,7 +44,8 @@ def arrange(rows: Rows, hierarchy: Hierarchy | None) -> tuple[Checkins, bool]:
     """The check-ins, and whether the file runs from new to old."""
     user, poi, category = rows.labels["user"], rows.labels["poi"], category_key(rows.labels)
     categories, seconds = build_categories(rows.labels, hierarchy), rows.moments.unix_seconds
-    order, newest_first = _time_order(user.codes, poi.codes, seconds)
+    part, trajectory = _parts(rows.labels["split"]) if "split" in rows.labels else None, rows.labels.get("trajectory")
+    order, newest_first = _time_order(user.codes, poi.codes, seconds, part)
     checkins = Checkins(
         user_offsets=np.append(0, np.cumsum(np.bincount(user.codes[order], minlength=len(user.values)))),
         poi=poi.codes[order],
@@ -51,20 +56,34 @@ def arrange(rows: Rows, hierarchy: Hierarchy | None) -> tuple[Checkins, bool]:
         user_ids=user.values,
         poi_ids=poi.values,
         categories=categories,
+        part=None if part is None else part[order],
+        trajectory=None if trajectory is None else trajectory.codes[order],
     )
     return checkins, newest_first
 
 
-def _time_order(user: np.ndarray, poi: np.ndarray, seconds: np.ndarray) -> tuple[np.ndarray, bool]:
+def _parts(labels: Labels) -> np.ndarray:
+    names = [name.lower() for name in labels.values.to_pylist()]
+    for name in [*names, *[""] * bool((labels.codes < 0).any())]:
+        if name not in _PART_NAMES:
+            raise InputError(f"the split column has {quoted(name)}; write train, validation or test in every row")
+    return np.array([_PART_NAMES[name] for name in names], np.int8)[labels.codes]
+
+
+def _time_order(
+    user: np.ndarray, poi: np.ndarray, seconds: np.ndarray, part: np.ndarray | None
+) -> tuple[np.ndarray, bool]:
     """The rows by user, then time, without those that repeat a user, POI and second: a copy would leak a target.
 
-    Also whether the file runs from new to old, which decides among equal times.
+    Also whether the file runs from new to old, which decides among equal times within a `part`.
     """
     key = np.floor(seconds).astype(np.int64)
     key += user.astype(np.int64) << 34  # two centuries of seconds fit below
     order = np.argsort(key, kind="stable")
     step = np.diff(key[order])
     tied, moment = _ties(step)
+    if part is not None:  # so that of two copies, the one in the earlier part stays
+        order[tied] = order[tied][np.lexsort((part[order[tied]], moment))]
     if len(copies := np.delete(tied, np.unique(pair_keys(moment, poi[order[tied]]), return_index=True)[1])):
         order = np.delete(order, copies)
         tied, _ = _ties(step := np.diff(key[order]))
@@ -72,7 +91,8 @@ def _time_order(user: np.ndarray, poi: np.ndarray, seconds: np.ndarray) -> tuple
     votes = 2 * np.count_nonzero(later & (order[1:] < order[:-1])) - np.count_nonzero(later)
     newest_first = bool(votes > 0 if later.any() else np.sign(np.diff(seconds)).sum() < 0)
     rows = order[tied]
-    order[tied] = rows[np.lexsort((-rows if newest_first else rows, seconds[rows], user[rows]))]
+    parts = () if part is None else (part[rows],)
+    order[tied] = rows[np.lexsort((-rows if newest_first else rows, *parts, seconds[rows], user[rows]))]
     return order, newest_first
 
 

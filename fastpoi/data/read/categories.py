@@ -17,7 +17,7 @@ from fastpoi.data.checkins import Categories
 from fastpoi.data.options import ReadOptions
 from fastpoi.data.pois import commonest
 from fastpoi.data.read.cells import Labels, as_labels, look_up, merge_labels
-from fastpoi.data.read.columns import CATEGORY_ROLES, assign_roles, listed, simplified, spoken
+from fastpoi.data.read.columns import CATEGORY_ROLES, SPLIT_ROLES, assign_roles, listed, simplified, spoken
 from fastpoi.data.read.delimited import open_bytes, open_text
 from fastpoi.data.read.sources import Source, existing_file, open_table
 from fastpoi.data.text import quoted
@@ -149,7 +149,7 @@ def read_labels(cells: Mapping[str, pa.Array], names: Mapping[str, str]) -> dict
     """The columns of ids and names among `cells`. Both are by role."""
     labels = {
         role: as_labels(cells[role], spoken(role) if role in ("user", "poi", "category_id") else None)
-        for role in ("user", "poi", *CATEGORY_ROLES)
+        for role in ("user", "poi", *CATEGORY_ROLES, *SPLIT_ROLES)
         if role in cells
     }
     if "category" in labels and simplified(names["category"]).endswith("categories"):  # a list, as Yelp writes it

@@ -33,6 +33,8 @@ _NAMES = {
     "longitude": (f"({_PLACE}|gps)?(longitude|lon|lng|long)(deg|degrees)?",),
     "point": ("geom|geometry|wkt|point|center",),
     "offset": ("(utc|timezone|tz|time)offset(in)?(min|mins|minutes|hours|h|seconds|s)?", "timezone|tz", "zone|offset"),
+    "split": ("(data)?split(tag|name)?|partition", "part|subset|set"),
+    "trajectory": ("(pseudo)?(session)?(trajectory|traj|trail)(id)?", "(session|sequence|trip)id"),
     "category_id": (f"{_PLACE}?(sub)?{_CATEGORY}id",),
     "category": (f"{_PLACE}?(sub|child){_CATEGORY}(name)?|child", f"{_PLACE}?{_CATEGORY}(name)?"),
     "parent_category": (
@@ -41,7 +43,8 @@ _NAMES = {
     ),
 }
 _PATTERNS = {role: [re.compile(pattern) for pattern in patterns] for role, patterns in _NAMES.items()}
-CHECKIN_ROLES = tuple(_NAMES)
+SPLIT_ROLES = ("split", "trajectory")
+CHECKIN_ROLES = tuple(role for role in _NAMES if role not in SPLIT_ROLES)
 CATEGORY_ROLES = ("category_id", "category", "parent_category")
 POI_ROLES = ("poi", "latitude", "longitude", "point", *CATEGORY_ROLES)
 

@@ -37,6 +37,8 @@ class Report:
     newest_first: bool
     duplicates: int  # rows that repeat a user, POI and time, and count once
     skipped: Skipped
+    held_out_skipped: dict[str, Skipped]  # of the validation and test files
+    unread_split: bool  # the file has a split column, which only protocol `given` reads
 
     def summary(self) -> dict[str, Any]:
         """Ready for JSON."""
@@ -162,6 +164,12 @@ class Report:
             )
         elif unplaced := int(np.isnan(data.coords[:, 0]).sum()):
             notes.append(f"no coordinates for {_counted(unplaced, 'check-in')}, which still count")
+        if self.unread_split:
+            notes.append("the file has a split column, which only --protocol given uses")
+        for part, skipped in self.held_out_skipped.items():
+            for cause, count in skipped.counts.most_common():
+                where = _where(skipped.position, skipped.lines[cause], count)
+                notes.append(f"skipped in the {part} file: {count:,} {cause} ({where})")
         if self.unlisted:
             notes.append(f"the POI file lacks the POI of {_counted(self.unlisted, 'check-in')}")
         if box and box["north"] < _FAR_SOUTH_DEGREES:

@@ -11,7 +11,7 @@ from fastpoi.data.options import ReadOptions
 from fastpoi.data.read import skipped as causes
 from fastpoi.data.read.categories import read_labels
 from fastpoi.data.read.cells import Labels, as_labels, as_text, has_text, look_up, merge_labels
-from fastpoi.data.read.columns import CATEGORY_ROLES, simplified
+from fastpoi.data.read.columns import CATEGORY_ROLES, require_roles, simplified
 from fastpoi.data.read.coordinates import PLACE_ROLES, PoiFile, in_range, read_coords, unreadable
 from fastpoi.data.read.skipped import Skipped
 from fastpoi.data.read.stamps import read_stamps, settle_date_order
@@ -25,6 +25,22 @@ class Rows:
     labels: dict[str, Labels]  # user, poi and the category columns, by role
     moments: Moments
     coords: np.ndarray  # float64 [N, 2]; NaN for none
+
+
+def join_rows(parts: list[Rows]) -> Rows:
+    """It empties the parts' labels as it goes. A column that a part lacks is blank there."""
+
+    def column(part: Rows, role: str) -> Labels:
+        if role in part.labels:
+            return part.labels.pop(role)
+        return Labels(np.full(len(part.coords), -1, np.int32), pa.array([], pa.string()))
+
+    roles = dict.fromkeys(role for part in parts for role in part.labels)
+    return Rows(
+        {role: merge_labels([column(part, role) for part in parts]) for role in roles},
+        Moments(*map(np.concatenate, zip(*(part.moments for part in parts), strict=True))),
+        np.concatenate([part.coords for part in parts]),
+    )
 
 
 class RowReader:
@@ -41,7 +57,9 @@ class RowReader:
         pois: PoiFile | None,
         usual_clock: str = "local",
     ) -> None:
-        self._table, self._roles, self._pois = table, roles, pois
+        if "latitude" in roles or "longitude" in roles:
+            require_roles(table.names, roles, ("latitude", "longitude"))
+        self.table, self.roles, self._pois = table, roles, pois
         self._time_unit = options.time_unit
         self._zone = find_zone(options.timezone) if options.timezone else None
         self._date_order = options.date_order
@@ -55,36 +73,32 @@ class RowReader:
         self.skipped = Skipped(table.names, table.position, sorted(set(roles.values())))
 
     def read(self) -> Rows:
-        parts = [self._convert(batch) for batch in self._table.batches(self._roles.values())]
+        parts = [self._convert(batch) for batch in self.table.batches(self.roles.values())]
         if not parts:
-            nothing = dict.fromkeys(self._roles.values(), pa.array([], pa.string()))
+            nothing = dict.fromkeys(self.roles.values(), pa.array([], pa.string()))
             parts = [self._convert(Batch(nothing, np.empty(0, np.int64)))]
         self.skipped.check_share(sum(len(part.coords) for part in parts))
-        return Rows(
-            {role: merge_labels([part.labels.pop(role) for part in parts]) for role in list(parts[0].labels)},
-            Moments(*map(np.concatenate, zip(*(part.moments for part in parts), strict=True))),
-            np.concatenate([part.coords for part in parts]),
-        )
+        return join_rows(parts)
 
     def _time_cells(self, batch: Batch) -> pa.Array:
-        times = batch.cells[self._roles["time"]]
-        if "date" not in self._roles:
+        times = batch.cells[self.roles["time"]]
+        if "date" not in self.roles:
             return times
         # A date that was stored as a timestamp has a midnight of its own.
-        dates = pc.replace_substring_regex(as_text(batch.cells[self._roles["date"]]), r"[ T]00:00:00(\.0+)?$", "")
+        dates = pc.replace_substring_regex(as_text(batch.cells[self.roles["date"]]), r"[ T]00:00:00(\.0+)?$", "")
         times = as_text(times)
         return pc.if_else(has_text(times), pc.binary_join_element_wise(dates, times, " "), "")
 
     def _settle_date_order(self) -> str:
         if self.date_order is None:
-            column = map(self._time_cells, self._table.batches(self._roles.values()))
+            column = map(self._time_cells, self.table.batches(self.roles.values()))
             self.date_order = self._date_order or settle_date_order(column)
         return self.date_order
 
     def _convert(self, batch: Batch) -> Rows:
         count = len(batch.lines)
-        cells = {role: batch.cells[i] for role, i in self._roles.items()}
-        labels = read_labels(cells, {role: self._table.names[i] for role, i in self._roles.items()})
+        cells = {role: batch.cells[i] for role, i in self.roles.items()}
+        labels = read_labels(cells, {role: self.table.names[i] for role, i in self.roles.items()})
         labels.setdefault("user", Labels(np.zeros(count, np.int32), pa.array([""])))
         times = self._time_cells(batch)
         stamps = read_stamps(times, self._time_unit, self._settle_date_order)
@@ -127,8 +141,8 @@ class RowReader:
         for cause, (fault, roles) in faults.items():
             rows = np.flatnonzero(fault & keep)
             if len(rows):
-                cells = {i: batch.cells[i].take(rows) for i in self._roles.values()}
-                self.skipped.add(cause, batch.lines[rows], cells, [self._roles[r] for r in roles if r in self._roles])
+                cells = {i: batch.cells[i].take(rows) for i in self.roles.values()}
+                self.skipped.add(cause, batch.lines[rows], cells, [self.roles[r] for r in roles if r in self.roles])
                 keep[rows] = False
         return keep
 

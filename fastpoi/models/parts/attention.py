@@ -19,10 +19,12 @@ from fastpoi.settings import setting
 class AttentionSettings(ModelSettings):
     heads: int = setting(1, 1, 32)
     layers: int = setting(1, 1, 32)
-    knots: int = setting(16, 2, 16)  # of the curves; 2 is MSAN's form
+    knots: int = setting(16, 0, 16)  # of the curves; 2 is MSAN's form, and 0 leaves them out
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.knots == 1:
+            raise InputError("knots is 1; a curve needs 2 to 16, and 0 leaves the curves out")
         if self.dim % self.heads:
             raise InputError(f"dim is {self.dim}; it must be a multiple of heads, {self.heads}")
 
@@ -31,7 +33,7 @@ def encoder_layer(config: AttentionSettings, with_distance: bool) -> IntervalEnc
     """Equations 4 to 7. With two knots the curves are IntervalBounds'; with more, each layer has its own."""
     knots = 0 if config.knots == 2 else config.knots
     # Fewer knots keep the reach of sixteen.
-    stretch = (2**15 - 1) / (2**config.knots - 1)
+    stretch = (2**15 - 1) / (2 ** max(config.knots, 2) - 1)
     relation = RelationBias(config.heads, knots, 900 * stretch, knots * with_distance, 0.05 * stretch, cumulative=True)
     return IntervalEncoderLayer(
         config.dim, config.heads, config.dim, config.dropout, norm_first=True, relation=relation
@@ -47,7 +49,7 @@ class IntervalBounds(nn.Module):
     def __init__(self, dim: int, corpus: Corpus, context: int) -> None:
         super().__init__()
         self.bounds = nn.Parameter(torch.zeros(2, 1, 2, dim))
-        self.longest_seconds, self.farthest_km = _largest_intervals(corpus, context)
+        self.longest_seconds, self.farthest_km = _largest_intervals(corpus.training, context)
 
     def forward(self, with_distance: bool) -> Curves:
         time, distance = self.bounds.sum(-1) * self.bounds.shape[-1] ** -0.5
@@ -90,5 +92,9 @@ class AttentionEncoder(nn.Module):
         q, k, _ = last.self_attn.project(x, norm=last.norm1)
         keys = torch.arange(len(x), device=x.device)[None]
         own = curves or last.self_attn.relation.curves()
-        bias = relation_bias(trajectory.take(keys), *own, trajectory.take(keys[:, -1:]))[0, :, 0]
+        bias = (
+            0
+            if own.time is None
+            else relation_bias(trajectory.take(keys), *own, trajectory.take(keys[:, -1:]))[0, :, 0]
+        )
         return (torch.einsum("hd,nhd->hn", q[-1], k) * q.shape[-1] ** -0.5 + bias).softmax(-1).mean(0, keepdim=True)
