@@ -24,6 +24,8 @@ ROWS = [
     ("NYC", "--model msan --set poi_loss_weight=0.9", 1),
     ("NYC", "--protocol trajectory", 3),
     ("NYC", "--protocol trajectory --target-time", 3),
+    ("NYC", "--protocol trajectory --set history=training", 3),
+    ("NYC", "--protocol trajectory --set history=trajectory", 3),
     ("NYC", f"--model bilstm {FILTERS}", 3),
     ("NYC", f"--model bilstm {FILTERS} --set popularity_weight=1 --set power=0", 3),
     ("NYC", f"--model bilstm {FILTERS} --set decay_km=1", 1),

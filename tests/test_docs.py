@@ -58,6 +58,7 @@ def test_the_manual_has_every_setting_with_its_default():
         for config, cell in zip(configs, cells, strict=False):
             values = (cell or cells[0]).replace("`", "").split(", ")
             value = values[min(index, len(values) - 1)].replace(",", "")
+            value = None if value == "none" and getattr(config, name) is None else value
             assert (
                 value == "-" if name not in config.names() else Config(model=config.model, **{name: value}) == config
             ), name

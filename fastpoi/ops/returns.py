@@ -81,15 +81,15 @@ def _pair_scores(call: Returns, queries: Tensor, keys: Tensor) -> Tensor:
     seen = (back >= 0) & (keys[:, None] >= first[..., None])
     keys, wide = keys.clamp(0, call.k.shape[2] - 1), relation.steps.dtype
     q, k, weights = (x[0].transpose(0, 1) for x in (call.q, call.k, call.match_weights))
-    matches = call.query_codes.T[queries][..., None] == call.key_codes.T[keys].mT[:, None]
+    matches = call.query_codes.T[queries].int()[..., None] == call.key_codes.int()[:, keys].transpose(0, 1)[:, None]
     scores = (q[queries].transpose(1, 2) @ k[keys].permute(0, 2, 3, 1)).to(wide)
     scores += (weights[queries] @ matches.to(weights.dtype)).transpose(1, 2)
     if any(values is not None for values in (relation.time, relation.distance, relation.daily)):
-        scores = scores + dense_bias(Bias(relation._replace(steps=None).take(queries, keys), wide, call.backend))
+        scores += dense_bias(Bias(relation._replace(steps=None).take(queries, keys), wide, call.backend))
     # The steps curve at each whole number of steps, and then -inf for a key that is not seen.
     steps = interpolate(Curve(relation.steps, 1.0), torch.arange(relation.key_length, dtype=wide, device=keys.device))
     steps = functional.pad(steps, (0, 1), value=-torch.inf).index_select(1, back.where(seen, steps.shape[1]).flatten())
-    return scores + steps.unflatten(1, back.shape).transpose(0, 1)
+    return scores.add_(steps.unflatten(1, back.shape).transpose(0, 1))
 
 
 def _reference(call: Returns) -> Tensor:
