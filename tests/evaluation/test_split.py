@@ -101,11 +101,14 @@ def test_held_out_rows_change_no_weight_and_later_rows_no_score(given, protocol,
         """Other POIs at `rows`. Every POI stays listed, and those that have no training row stay where they are."""
         rows = np.flatnonzero(rows & frame["poi"].isin(frame["poi"][frame["split"] == "train"]))
         other = given.copy()
-        other.loc[rows, traits] = given.loc[np.roll(rows, 5), traits].to_numpy()
+        other.loc[rows, traits] = (
+            given[frame["split"] == "train"].sample(len(rows), replace=True, random_state=0)[traits].to_numpy()
+        )
         return other
 
-    run = train(given, tmp_path / "a", epochs=1, **settings)
-    train(changed(frame["split"] != "train"), tmp_path / "b", epochs=1, **settings)
+    training = settings | {"epochs": 1, "model": MODELS[HISTORIES.index(history)]}
+    run = train(given, tmp_path / "a", **training)
+    train(changed(frame["split"] != "train"), tmp_path / "b", **training)
     assert not differences(tmp_path / "a", tmp_path / "b") and differences(
         tmp_path / "a", tmp_path / "b", "data.safetensors"
     )
