@@ -28,6 +28,8 @@ from fastpoi.nn.functional import row_scores
 from fastpoi.ops.trajectory import Trajectory
 
 _SECONDS = "fastpoi_seconds"
+# As in msan-plus, the encoder seldom sees which POI a check-in is at, or it learns its users by heart.
+POI_DROPOUT = 0.9
 
 
 def next_poi_sasrec(coord_columns: tuple[str, str] | None = ("latitude", "longitude"), **settings: Any) -> SASRecModel:
@@ -233,7 +235,10 @@ class HeadLightningModule(CorrectedLightningModule):
         targets, weights = (
             functional.pad(batch[name], (batch["x"].shape[1] - batch[name].shape[1], 0)) for name in ("y", "yw")
         )
-        inputs = self._inputs(batch, self.torch_model.item_model.get_all_embeddings())
+        item_embs = self.torch_model.item_model.get_all_embeddings()
+        if self.torch_model.training:
+            item_embs = item_embs * (torch.rand_like(item_embs[:, :1]) >= POI_DROPOUT)
+        inputs = self._inputs(batch, item_embs)
         return self.torch_model.head(*inputs, targets - self.first_id, weights=weights)
 
     def _calc_custom_loss_outputs(self, batch: dict[str, Tensor], batch_idx: int) -> dict[str, Tensor]:

@@ -36,11 +36,10 @@ def join_rows(parts: list[Rows]) -> Rows:
         return Labels(np.full(len(part.coords), -1, np.int32), pa.array([], pa.string()))
 
     roles = dict.fromkeys(role for part in parts for role in part.labels)
-    return Rows(
-        {role: merge_labels([column(part, role) for part in parts]) for role in roles},
-        Moments(*map(np.concatenate, zip(*(part.moments for part in parts), strict=True))),
-        np.concatenate([part.coords for part in parts]),
-    )
+    labels = {role: merge_labels([column(part, role) for part in parts]) for role in roles}
+    pa.default_memory_pool().release_unused()  # the parts' labels, before the numbers are held twice
+    moments = Moments(*map(np.concatenate, zip(*(part.moments for part in parts), strict=True)))
+    return Rows(labels, moments, np.concatenate([part.coords for part in parts]))
 
 
 class RowReader:

@@ -215,6 +215,8 @@ class ArrowTable(Table):
 
     def batches(self, columns: Collection[int]) -> Iterator[Batch]:
         start, names = 1, list({self.names[i] for i in columns})
-        for batch in self._dataset.to_batches(names, batch_size=_BATCH_ROWS, batch_readahead=0, fragment_readahead=0):
+        # One thread and no reading ahead, or Arrow decodes the file faster than it is used, and holds it all.
+        options = {"use_threads": False, "batch_readahead": 0, "fragment_readahead": 0}
+        for batch in self._dataset.to_batches(names, batch_size=_BATCH_ROWS, **options):
             yield Batch({i: _plain(batch[self.names[i]]) for i in columns}, np.arange(start, start + len(batch)))
             start += len(batch)
