@@ -16,14 +16,14 @@ FILTERS = "--set min_poi_users=5 --set min_user_pois=5"
 # Data, flags, seeds. Rows that share their targets stand together.
 ROWS = [
     ("NYC", "", 3),
-    ("NYC", "--model msan", 1),
+    ("NYC", "--model msan", 3),
     ("NYC", "--model msan --set category_levels=1", 1),
     ("NYC", "--model msan --set intention=false", 1),
     ("NYC", "--model msan --set geography=none", 1),
     ("NYC", "--model msan --set poi_loss_weight=0.3", 1),
     ("NYC", "--model msan --set poi_loss_weight=0.9", 1),
     ("NYC", "--protocol trajectory", 3),
-    ("NYC", "--protocol trajectory --target-time", 1),
+    ("NYC", "--protocol trajectory --target-time", 3),
     ("NYC", "--protocol trajectory --set history=training", 1),
     ("NYC", "--protocol trajectory --set history=trajectory", 1),
     ("NYC", f"--model bilstm {FILTERS}", 1),
