@@ -136,7 +136,8 @@ class NextPOISASRec(TrajectorySASRec):
         coords = None if self.coords is None else self.coords[1:]  # item 0 is padding
         counts = np.bincount(visited, minlength=self.n_items)[1:]
         # RecBole encodes a whole history for each target, so every return head costs as many times more.
-        self.head = NextPOIHead(self.hidden_size, coords, counts, **{"return_heads": 2} | (config["head"] or {}))
+        options: dict[str, Any] = {"return_heads": 2} | (config["head"] or {})
+        self.head = NextPOIHead(self.hidden_size, coords, counts, **options)
 
     def _inputs(self, interaction: Interaction) -> tuple[Tensor, Tensor, Trajectory]:
         hidden, trajectory = self.encode(self._with_times(interaction)[self.ITEM_SEQ])
