@@ -13,6 +13,7 @@ from fastpoi.data.histories import HistoryRows, find_histories
 from fastpoi.data.pairs import distinct_keys, split_keys
 from fastpoi.data.pois import borrow_coords, poi_attributes
 from fastpoi.data.protocols import Partition
+from fastpoi.data.sequences import owners
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Corpus:
         coords, category = poi_attributes(checkins, training)
         listed, placed = checkins.categories, ~np.isnan(coords[:, 0])
         if not placed.all():
-            coords = borrow_coords(coords, _owners(checkins.user_offsets)[training], checkins.poi[training])
+            coords = borrow_coords(coords, owners(checkins.user_offsets)[training], checkins.poi[training])
         texts = (split.dropped.user_ids, checkins.user_ids, checkins.poi_ids, listed.ids, listed.names)
         return cls(
             checkins.user_offsets,
@@ -132,7 +133,7 @@ class Corpus:
     @cached_property
     def poi_visitors(self) -> np.ndarray:
         """[P] distinct visitors in all rows, held-out and dropped ones too. No model reads it."""
-        users, pois = _owners(self.user_offsets), self.poi
+        users, pois = owners(self.user_offsets), self.poi
         if len(self.dropped_poi):
             users, pois = np.append(users, self.dropped_user), np.append(pois, self.dropped_poi)
         keys = distinct_keys(users, pois)
@@ -178,7 +179,3 @@ class Corpus:
                     len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text)
                 )
         return cls(**values)
-
-
-def _owners(user_offsets: np.ndarray) -> np.ndarray:
-    return np.repeat(np.arange(len(user_offsets) - 1, dtype=np.int32), np.diff(user_offsets))

@@ -5,6 +5,7 @@ import pandas as pd
 
 from fastpoi.data.checkins import Checkins
 from fastpoi.data.pairs import pair_keys, split_keys
+from fastpoi.data.sequences import owners
 from fastpoi.data.text import quoted
 from fastpoi.errors import InputError
 
@@ -33,9 +34,9 @@ def commonest(group: np.ndarray, value: np.ndarray, groups: int) -> np.ndarray:
     mixed = _in_mixed_group(group, value != result[group], groups)
     if mixed.any():
         keys, counts = np.unique(pair_keys(group[mixed], value[mixed]), return_counts=True)
-        owners, values = split_keys(keys[np.lexsort((-counts, split_keys(keys)[0]))])
-        owners, first = np.unique(owners, return_index=True)
-        result[owners] = values[first]
+        groups_met, values = split_keys(keys[np.lexsort((-counts, split_keys(keys)[0]))])
+        groups_met, first = np.unique(groups_met, return_index=True)
+        result[groups_met] = values[first]
     return result
 
 
@@ -137,8 +138,7 @@ def find_namesakes(
     if user_offsets is None:
         second = 2 * grouped >= counts[poi[far]]
     else:
-        lengths = np.diff(user_offsets)
-        user = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+        lengths, user = np.diff(user_offsets), owners(user_offsets)
         homes = median_places(user, coords, len(lengths), placed & np.isin(user, user[far]))
         resident = (distance_km(homes[user[far]], coords[far]) < APART_KM / 2) & (lengths[user[far]] > 2)
         repeated = (np.bincount(poi[far[resident]], minlength=pois)[poi[far]] > 1) | (resident.sum() >= 10)
@@ -150,8 +150,8 @@ def _km_from_centre(poi: np.ndarray, coords: np.ndarray, pois: int) -> np.ndarra
     """From the POI's row that is nearest to its median, since that of two equal groups lies between them."""
     km = distance_km(coords, median_places(poi, coords, pois, np.ones(len(poi), bool))[poi])
     order, centre = np.lexsort((km, poi)), np.zeros(pois, np.int64)
-    owners, first = np.unique(poi[order], return_index=True)
-    centre[owners] = order[first]
+    present, first = np.unique(poi[order], return_index=True)
+    centre[present] = order[first]
     return distance_km(coords, coords[centre[poi]])
 
 

@@ -13,6 +13,7 @@ from fastpoi.data.options import SplitSettings
 from fastpoi.data.pairs import distinct_keys, find, pair_keys, split_keys
 from fastpoi.data.read.cells import Labels, used_labels
 from fastpoi.data.read.times import parse_moment
+from fastpoi.data.sequences import owners
 from fastpoi.errors import InputError
 
 _DEFAULTS = SplitSettings()
@@ -39,17 +40,13 @@ class Partition:
     notes: dict[str, int]  # what was dropped or set apart, in words, to its count; no zeros
 
 
-def _users(checkins: Checkins) -> np.ndarray:
-    return np.repeat(np.arange(len(checkins.user_ids), dtype=np.int32), np.diff(checkins.user_offsets))
-
-
 def _keep(checkins: Checkins, rows: np.ndarray, reason: str, notes: dict[str, int]) -> Checkins:
     """The rows of a mask, with the users and POIs that remain numbered afresh."""
     if rows.all():
         return checkins
     if not rows.any():
         raise InputError(f"no check-ins are left after dropping {reason}; lower the filters, or use --protocol last")
-    user = used_labels(Labels(_users(checkins)[rows], checkins.user_ids))
+    user = used_labels(Labels(owners(checkins.user_offsets)[rows], checkins.user_ids))
     poi = used_labels(Labels(checkins.poi[rows], checkins.poi_ids))
     notes[f"check-ins dropped with {reason}"] = len(rows) - len(poi.codes)
     notes[f"users dropped with {reason}"] = len(checkins.user_ids) - len(user.values)
@@ -79,7 +76,7 @@ def split_checkins(checkins: Checkins, settings: SplitSettings = _DEFAULTS) -> t
         ("users", "POIs", settings.min_user_pois),
     ):
         if least > 1:
-            columns = {"POIs": checkins.poi, "users": _users(checkins)}
+            columns = {"POIs": checkins.poi, "users": owners(checkins.user_offsets)}
             enough = _counts(columns[owner], columns.get(counted)) >= least
             checkins = _keep(checkins, enough, f"{owner} of fewer than {least} {counted}", notes)
     opens = _trajectories(checkins, settings.trajectory_gap_hours)
@@ -166,7 +163,7 @@ def _targets(
 
     if settings.protocol == "trajectory":
         trained_pois = np.bincount(checkins.poi[training], minlength=len(checkins.poi_ids)) > 0
-        known = trained_users[_users(checkins)[targets]] & trained_pois[checkins.poi[targets]]
+        known = trained_users[owners(checkins.user_offsets)[targets]] & trained_pois[checkins.poi[targets]]
         targets = keep(known, "a user or POI with no training check-in")
     targets = keep(find_histories(offsets, part, opens, targets, settings.history).lengths > 0, "having no history")
     trained_users[np.searchsorted(offsets, targets, "right") - 1] = False
@@ -178,10 +175,12 @@ def _dropped(everything: Checkins, kept: Checkins) -> Dropped:
     if everything is kept:
         return Dropped(np.zeros(0, np.int64), np.zeros(0, np.int64), kept.time[:0], kept.user_ids[:0])
     gone = everything.user_ids.filter(pc.invert(pc.is_in(everything.user_ids, kept.user_ids)))
-    user = pc.index_in(everything.user_ids, pa.concat_arrays([kept.user_ids, gone])).to_numpy()[_users(everything)]
+    user = pc.index_in(everything.user_ids, pa.concat_arrays([kept.user_ids, gone])).to_numpy()[
+        owners(everything.user_offsets)
+    ]
     poi = pc.index_in(everything.poi_ids, kept.poi_ids).fill_null(-1).to_numpy()[everything.poi]
     keys, first = np.unique(pair_keys(user[poi >= 0], poi[poi >= 0]), return_index=True)
-    kept_keys, kept_first = np.unique(pair_keys(_users(kept), kept.poi), return_index=True)
+    kept_keys, kept_first = np.unique(pair_keys(owners(kept.user_offsets), kept.poi), return_index=True)
     time, found = everything.time[poi >= 0][first], find(kept_keys, keys)
     lost = (found < 0) | (kept.time[kept_first[found]] > time)
     return Dropped(*split_keys(keys[lost]), time[lost], gone)

@@ -73,6 +73,11 @@ class Sequences:
         return (self.target >= 0) & (found >= 0) & (order[first][found] <= np.arange(len(order)))
 
 
+def owners(offsets: np.ndarray) -> np.ndarray:
+    """int32: for each row, the number of the range between `offsets` that holds it."""
+    return np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
+
+
 def spread(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The offsets of the ranges laid end to end, and all their rows."""
     offsets = np.append(0, np.cumsum(stops - starts))

@@ -85,7 +85,10 @@ class Ranker:
         """
         with self._running():
             batch, table = self._batch(sequence), self.catalogue.table
-            attention, intention = self._scores(sequence, self.catalogue).attention, self.model.encode(batch, table)[1]
+            attention, intention = (
+                self.model.predict(sequence, batch, self.catalogue).attention,
+                self.model.encode(batch, table)[1],
+            )
             attention = self.model.attention(batch, table) if attention is None else attention
             shares = None if intention is None else (intention.categories[1:] @ intention.features[-1]).softmax(0)
         return None if attention is None else attention[

@@ -4,14 +4,14 @@ import numpy as np
 
 from fastpoi.data.corpus import Corpus
 from fastpoi.data.pairs import pair_keys
-from fastpoi.data.sequences import spread
+from fastpoi.data.sequences import owners, spread
 
 
 class Visits:
     """Numbers the first visits in the order of their rows, so that those before any row of a user are one range."""
 
     def __init__(self, corpus: Corpus) -> None:
-        user = np.repeat(np.arange(corpus.users, dtype=np.int32), np.diff(corpus.user_offsets))
+        user = owners(corpus.user_offsets)
         _, firsts, visit = np.unique(pair_keys(user, corpus.poi), return_index=True, return_inverse=True)
         self.is_first = np.zeros(len(user), bool)
         self.is_first[firsts] = True
@@ -26,4 +26,4 @@ class Visits:
     def before(self, rows: np.ndarray) -> np.ndarray:
         """Keys of the index into `rows` and the POI, in the order of that index."""
         offsets, numbers = spread(*self.ranges(rows))
-        return pair_keys(np.repeat(np.arange(len(rows)), np.diff(offsets)), self.poi[numbers])
+        return pair_keys(owners(offsets), self.poi[numbers])

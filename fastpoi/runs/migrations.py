@@ -12,6 +12,7 @@ from fastpoi.data.corpus import Corpus
 from fastpoi.data.read import read_history
 from fastpoi.data.read.cells import id_text
 from fastpoi.data.read.sources import Source
+from fastpoi.data.sequences import owners
 from fastpoi.errors import InputError
 from fastpoi.runs.folder import Stored
 
@@ -93,7 +94,7 @@ def has_same_checkins(corpus: Corpus, data: dict[str, Any], config: Config, sour
             for old, new in ((corpus.user_ids, given.user_ids), (corpus.poi_ids, given.poi_ids))
         )
         stored = np.repeat(user, np.diff(corpus.user_offsets)), poi[corpus.poi], corpus.time
-        found = np.repeat(np.arange(len(given.user_ids)), np.diff(given.user_offsets)), given.poi, given.time
+        found = owners(given.user_offsets), given.poi, given.time
         if (pd.MultiIndex.from_arrays(found).get_indexer(pd.MultiIndex.from_arrays(stored)) >= 0).all():
             return True
     return False

@@ -14,6 +14,7 @@ from fastpoi.data.checkins import Checkins
 from fastpoi.data.pairs import distinct_keys
 from fastpoi.data.read.columns import listed, spoken
 from fastpoi.data.read.skipped import LINES_SHOWN, Skipped
+from fastpoi.data.sequences import owners
 from fastpoi.data.text import quoted, terminal_text
 
 _FAR_SOUTH_DEGREES = -60
@@ -138,7 +139,7 @@ class Report:
     def _statistics(self) -> dict[str, Any]:
         """Computed on demand: serving never asks."""
         data, count = self.checkins, max(len(self.checkins.poi), 1)
-        user = np.repeat(np.arange(len(data.user_ids), dtype=np.int32), np.diff(data.user_offsets))
+        user = owners(data.user_offsets)
         tied = np.flatnonzero((data.time[1:] == data.time[:-1]) & (user[1:] == user[:-1]))
         box = None
         if not np.isnan(data.coords[:, 0]).all():
