@@ -25,6 +25,7 @@ from fastpoi.kernels import launch
 from fastpoi.kernels.plan import Tiling
 from fastpoi.ops.backend import use_backend
 from fastpoi.ops.catalogue import scan_catalogue
+from fastpoi.ops.cross_entropy import cross_entropy
 from fastpoi.ops.curves import Curves
 from fastpoi.ops.returns import ReturnInputs, return_log_share
 from fastpoi.ops.rows import row_adam, row_scores, row_sums
@@ -44,7 +45,8 @@ class Call(NamedTuple):
     causal: bool = True
     dropout: bool = False
     tf32: bool = False
-    op: str = "attention"  # or returns, catalogue or rows
+    masked: bool = False
+    op: str = "attention"  # or returns, catalogue, cross-entropy or rows
 
 
 class Launch(NamedTuple):
@@ -90,7 +92,8 @@ def _run(call: Call, batch: int, heads: int, n: int, packed: bool) -> torch.Tens
     q, k, v = torch.empty(*shape, 3, heads, call.size, dtype=dtype, requires_grad=True).unbind(-3)
     if call.op == "attention":
         q, k, v = (x if packed else x.transpose(1, 2) for x in (q, k, v))
-        return relation_attention(q, k, v, trajectory, *curves, causal=call.causal, dropout_p=0.1 * call.dropout)
+        mask = torch.empty(n, n, requires_grad=True) if call.masked else None
+        return relation_attention(q, k, v, trajectory, *curves, None, call.causal, 0.1 * call.dropout, attn_mask=mask)
     if call.op == "returns":
         weights, codes = q.new_empty(*shape, heads, 12), ids.expand(12, -1)
         inputs = ReturnInputs(q, k, weights, codes, codes, trajectory, trajectory, curves, torch.zeros(heads, 16))
@@ -100,6 +103,8 @@ def _run(call: Call, batch: int, heads: int, n: int, packed: bool) -> torch.Tens
         row_adam(table.detach(), torch.zeros(len(table), 2, call.size), ids, table.detach(), 1, 0.1, 0.0)
         return row_scores(row_sums(table, lists), table, lists)
     places = None if curves.distance is None else (curves.distance, *torch.zeros(2, 3, *shape))
+    if call.op == "cross-entropy":
+        return cross_entropy(table, table, ids, table[:, 0], table[:, 0], places)
     scan_catalogue(table, table, table[:, 0], places, lists, k=1, logsumexp=True, targets=ids)
     return None
 

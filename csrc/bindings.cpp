@@ -79,12 +79,12 @@ Relation relation(const RelationFields& fields) {
             time_unit,    distance_unit, queries,     keys,      packed};
 }
 
-using AttentionFields =
-    std::tuple<Floats, Floats, Floats, RelationFields, Array<int32_t>, bool, float, double, Floats, Floats>;
+using AttentionFields = std::tuple<Floats, Floats, Floats, RelationFields, Array<int32_t>, bool, float, double, Floats,
+                                   Floats, Floats, Longs, Floats, Floats>;
 
 Attention attention(const AttentionFields& fields) {
-    auto& [q, k, v, pairs, keys, causal, scale, p, out, lse] = fields;
-    return {{q, k, relation(pairs), causal, scale}, v, out, lse, {keys, p}};
+    auto& [q, k, v, pairs, keys, causal, scale, p, mask, key_table, value_table, units, out, lse] = fields;
+    return {{q, k, relation(pairs), causal, scale}, v, out, lse, {keys, p}, mask, {key_table, value_table, units}};
 }
 
 using ReturnsFields = std::tuple<Floats, Floats, RelationFields, float, Floats, Longs, Longs, Longs, Longs, Floats>;
@@ -100,6 +100,35 @@ using DenseFields =
 Dense dense(const DenseFields& fields) {
     auto& [x, weight, bias, norm_weight, norm_bias, residual, out, eps, relu, keys, p] = fields;
     return {x, weight, bias, norm_weight, norm_bias, residual, out, eps, relu, {keys, p}};
+}
+
+using ScorerFields = std::tuple<Floats, Floats, Floats, Floats, Floats, Floats, double>;
+
+Scorer scorer(const ScorerFields& fields, const Longs& targets) {
+    auto& [query, table, bias, anchors, points, curve, unit] = fields;
+    check_rows(targets, table, "targets");
+    return {query, table, bias, anchors, points, curve, unit};
+}
+
+using MatchingFields = std::tuple<Floats, Floats, Longs, Longs, Floats, RelationFields>;
+
+Matching matching(const MatchingFields& fields) {
+    auto& [values, table, rows, ids, points, pairs] = fields;
+    check_ids(ids, points.shape[1], "ids", "POI ids");
+    check_rows(rows, table, "rows");
+    const Relation own = relation(pairs);
+    // The diagonal of a box round all places bounds their chords.
+    double square = 0;
+    for (int axis = 0; axis < 3; axis++) {
+        float low = 1, high = -1;
+        auto widen = [&](float x) { low = std::min(low, x), high = std::max(high, x); };
+        for (int64_t i = 0; i < (ids.shape[0] ? ids.shape[0] : points.shape[1]); i++)
+            widen(points.at(axis)[ids.shape[0] ? ids[i] : i]);
+        for (int64_t j = 0; j < own.key_planes.shape[1]; j++)
+            if (own.key_planes.at(REAL)[j]) widen(own.key_planes.at(X + axis)[j]);
+        square += (high - low) * (high - low);
+    }
+    return {values, table, rows, ids, points, own, std::sqrt(square) * EARTH_KM > 2500};
 }
 
 }  // namespace
@@ -123,8 +152,9 @@ PYBIND11_MODULE(_C, m) {
         free);
     m.def(
         "attention_backward",
-        [](AttentionFields a, Floats grad, Floats dq, Floats dk, Floats dv, Curves curves, int threads) {
-            kernels->attention_backward(attention(a), grad, {dq, dk, curve_gradients(curves)}, dv, threads);
+        [](AttentionFields a, Floats grad, std::array<Floats, 6> g, Curves curves, int threads) {
+            kernels->attention_backward(attention(a), grad, {{g[0], g[1], curve_gradients(curves)}, g[2], g[3], g[4], g[5]},
+                                        threads);
         },
         free);
     m.def(
@@ -144,13 +174,15 @@ PYBIND11_MODULE(_C, m) {
     m.def("dense_backward", [](DenseFields d, Floats grad, std::array<Floats, 5> g, int threads) {
         kernels->dense_backward(dense(d), grad, {g[0], g[1], g[2], g[3], g[4]}, threads);
     }, free);
-    m.def("scan_catalogue", [](Floats query, Floats table, Floats bias, Floats anchors, Floats points, Floats curve,
-                               double unit, Longs exclude, Longs targets, Floats thresholds, Floats top_scores, Longs top_ids,
-                               Floats lse, Longs counts, int threads) {
-        check_rows(targets, table, "targets");
-        kernels->scan_catalogue({query, table, bias, anchors, points, curve, unit, exclude, targets, thresholds, top_scores,
-                                 lse, top_ids, counts},
+    m.def("scan_catalogue", [](ScorerFields s, Longs exclude, Longs targets, Floats thresholds, Floats top_scores,
+                               Longs top_ids, Floats lse, Longs counts, int threads) {
+        kernels->scan_catalogue({scorer(s, targets), exclude, targets, thresholds, top_scores, lse, top_ids, counts},
                                 threads);
+    }, free);
+    m.def("cross_entropy_gradients", [](ScorerFields s, Longs targets, Floats lse, bool finds_lse, Floats weights,
+                                        std::array<Floats, 4> g, int threads) {
+        kernels->cross_entropy_gradients({scorer(s, targets), {}, targets, {}, {}, lse, {}, {}}, finds_lse, weights,
+                                         {g[0], g[1], g[2], g[3]}, threads);
     }, free);
     m.def("dot_rows", [](Floats query, Floats table, Longs ids, Floats out, int threads) {
         check_rows(ids, table, "ids");
@@ -168,10 +200,20 @@ PYBIND11_MODULE(_C, m) {
         check_rows(rows, table, "rows");
         kernels->row_adam({table, moments, grad, rows, s[0], s[1], s[2], s[3], s[4], s[5]}, threads);
     }, free);
+    m.def("matching_forward", [](MatchingFields f, Floats out, int threads) {
+        kernels->matching_forward(matching(f), out, threads);
+    }, free);
+    m.def("matching_backward", [](MatchingFields f, Floats grad, Floats dvalues, Floats dvectors, int threads) {
+        kernels->matching_backward(matching(f), grad, dvalues, dvectors, threads);
+    }, free);
+    m.def("match_catalogue", [](MatchingFields f, Longs asking, Floats out, int threads) {
+        check_ids(asking, std::get<0>(f).shape[0], "asking", "slots");
+        kernels->match_catalogue(matching(f), asking, out, threads);
+    }, free);
 
     py::class_<Sampler>(m, "Sampler")
-        .def(py::init<Array<double>, Array<double>, double, double, double, bool, Longs, int>(), py::keep_alive<1, 8>(),
-             free)
+        .def(py::init<Array<double>, Array<double>, double, double, double, bool, Longs, int32_t, int>(),
+             py::keep_alive<1, 8>(), free)
         .def("draw", &Sampler::draw, free)
         .def("log_weight", &Sampler::log_weight, free);
 }

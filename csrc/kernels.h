@@ -56,10 +56,22 @@ struct ScoringGradients {
     CurveGradients relation;
 };
 
+struct GapTables {
+    Floats keys, values;  // [H, R, d]
+    Longs units;          // seconds, for each query slot
+};
+
 struct Attention {
     Scoring scoring;
     Floats v, out, lse;
     Dropout dropout;
+    Floats mask;  // [B, H, n_q, n]
+    GapTables tables;
+};
+
+struct AttentionGradients {
+    ScoringGradients scoring;
+    Floats v, mask, key_table, value_table;  // the mask's comes filled with zeros
 };
 
 struct Returns {
@@ -81,15 +93,22 @@ struct DenseGradients {
     Floats x, weight, bias, norm_weight, norm_bias;
 };
 
-struct Catalogue {
+struct Scorer {
     Floats query, table, bias;  // [R, d], [P, d], [P]
     Floats anchors, points;     // [3, R], [3, P] unit vectors
     Floats curve;               // [1, K]
     double unit;
+};
+
+struct Catalogue : Scorer {
     Longs exclude, targets;  // [R, E] padded with -1; [R]
-    Floats thresholds;             // [R], in place of targets
+    Floats thresholds;       // [R], in place of targets
     Floats top_scores, lse;  // results, each optional
     Longs top_ids, counts;
+};
+
+struct CatalogueGradients {
+    Floats query, table, bias, curve;
 };
 
 // Sorts best first.
@@ -105,10 +124,18 @@ struct RowAdam {
     float step_size, beta1, beta2, variance_scale, eps, shrink;
 };
 
+struct Matching {
+    Floats values, table;  // [T, d], [any, d]
+    Longs rows, ids;       // [T * C], of the table and of the points
+    Floats points;         // [3, P]
+    Relation relation;
+    bool far;  // some pair may be over 2,500 km apart
+};
+
 struct Kernels {
     const char* name;
     void (*attention_forward)(const Attention&, int threads);
-    void (*attention_backward)(const Attention&, Floats grad, const ScoringGradients&, Floats dv, int threads);
+    void (*attention_backward)(const Attention&, Floats grad, const AttentionGradients&, int threads);
     void (*bias_forward)(const Relation&, Floats out, int threads);
     void (*bias_backward)(const Relation&, Floats grad, const CurveGradients&, int threads);
     void (*returns_forward)(const Returns&, int threads);
@@ -116,10 +143,15 @@ struct Kernels {
     void (*dense_forward)(const Dense&, int threads);
     void (*dense_backward)(const Dense&, Floats grad, const DenseGradients&, int threads);
     void (*scan_catalogue)(const Catalogue&, int threads);
+    void (*cross_entropy_gradients)(const Catalogue&, bool finds_lse, Floats weights, const CatalogueGradients&,
+                                    int threads);
     void (*dot_rows)(Floats query, Floats table, Longs ids, Floats out, int threads);
     void (*gather_rows)(Floats table, Longs ids, Floats weights, Floats out, int threads);
     void (*scatter_rows)(Floats from, Longs ids, Floats weights, Floats table, int threads);
     void (*row_adam)(const RowAdam&, int threads);
+    void (*matching_forward)(const Matching&, Floats out, int threads);
+    void (*matching_backward)(const Matching&, Floats grad, Floats dvalues, Floats dvectors, int threads);
+    void (*match_catalogue)(const Matching&, Longs asking, Floats out, int threads);
 };
 
 extern const Kernels baseline_kernels;

@@ -19,8 +19,7 @@ inline const int fork_watch = pthread_atfork(nullptr, nullptr, [] { forked = tru
 // One thread's source of the numbers below `count`. Each goes to one thread, in runs of consecutive ones.
 class Tasks {
 public:
-    Tasks(std::atomic<std::int64_t>& taken, std::int64_t count, int threads)
-        : taken(taken), count(count), run(std::clamp<std::int64_t>(count / (8 * threads), 1, 16)) {}
+    Tasks(std::atomic<std::int64_t>& taken, std::int64_t count, std::int64_t run) : taken(taken), count(count), run(run) {}
 
     bool take(std::int64_t& task) {
         if (!has_next()) next = taken.fetch_add(run, std::memory_order_relaxed), end = std::min(next + run, count);
@@ -53,12 +52,14 @@ private:
 };
 
 // Calls work(tasks) on each thread, which sets up its scratch memory once and then takes tasks until none is left.
+// They come in runs of `run`, if that is given.
 template <class Work>
-void parallel(int threads, std::int64_t count, const Work& work) {
+void parallel(int threads, std::int64_t count, const Work& work, std::int64_t run = 0) {
     if (count <= 0) return;
+    if (!run) run = std::clamp<std::int64_t>(count / (8 * std::max(threads, 1)), 1, 16);
     std::atomic<std::int64_t> taken{0};
     auto serve = [&] {
-        Tasks tasks(taken, count, std::max(threads, 1));
+        Tasks tasks(taken, count, run);
         work(tasks);
     };
     if (threads <= 1 || count == 1 || forked) return serve();

@@ -1,9 +1,6 @@
 #include "sampler.h"
 
-#include <queue>
 #include <string>
-
-#include "kernels.h"
 
 namespace fastpoi {
 namespace {
@@ -11,14 +8,7 @@ namespace {
 #define FASTPOI_LANES 4
 #include "cpu/vector.h"
 
-constexpr int LEAF_POIS = 32, LEAF_PATCHES = 32, OWN_PATCHES = 512, TRIES = 96, WINDOW = 512;
-
-INLINE double arc_km(double squared_chord) {
-    double chord = std::sqrt(squared_chord);
-    if (squared_chord < 1e-3)
-        return chord * (EARTH_KM + squared_chord * (EARTH_KM / 24 + squared_chord * (EARTH_KM * 3 / 640)));
-    return 2 * EARTH_KM * std::asin(std::min(chord / 2, 1.));
-}
+constexpr int OWN_PATCHES = 512, TRIES = 96, WINDOW = 512;
 
 // log(exp(a) + exp(b)), where b is finite. log(1 + x) is 2 atanh(x / (2 + x)), whose series is short for x <= 1.
 INLINE vf log_add(vf a, vf b) {
@@ -37,23 +27,16 @@ INLINE uint64_t random_word(uint64_t stream, uint64_t counter) {
 
 INLINE double uniform(uint64_t word) { return int64_t(word >> 11) * 0x1p-53; }
 
+// The one of begin:end in which `share` of their weight is reached, from the sums before each. It has weight if any has.
+INLINE int32_t invert(const double* sums, int32_t begin, int32_t end, double share) {
+    double point = sums[begin] + share * (sums[end] - sums[begin]);
+    point = point < sums[end] ? point : sums[begin];
+    const double* at = sums + begin;
+    for (int32_t left = end - begin; left > 1; left -= left / 2) at += (at[left / 2] <= point) * (left / 2);
+    return at - sums;
+}
+
 }  // namespace
-
-// What one anchor's draws share.
-struct Sampler::Anchor {
-    const Poi* self;
-    int64_t user;
-    const int64_t *seen, *seen_end;  // the user's part of `visited`
-    int32_t excluded;                // its own id, or -1
-    Cover cover;
-
-    INLINE bool allows(const Poi& poi) const {
-        if (seen == seen_end) return poi.id != excluded;
-        const int64_t *at = seen, key = user << 32 | poi.id;
-        for (int64_t left = seen_end - seen; left > 1; left -= left / 2) at += (at[left / 2] <= key) * (left / 2);
-        return (*at != key) & (poi.id != excluded);
-    }
-};
 
 // Up to WINDOW consecutive draws. They advance together, a stage at a time and without branches, so that their
 // cache misses overlap and a rejection costs no misprediction.
@@ -65,7 +48,7 @@ public:
 
     // Draws first:first + count of the flattened [N, k] result.
     void open(const Longs& ids, const Longs& users, int64_t k, int64_t first, int count) {
-        size = count, anchors.clear();
+        size = count, has_unvisited = false, anchors.clear();
         for (int64_t n = first / k, at = 0; at < count; n++) {
             Anchor anchor{&s.pois[s.position[ids[n]]],
                           users ? users[n] : -1,
@@ -76,16 +59,24 @@ public:
             __builtin_prefetch(anchor.self);
             if (n + 16 < ids.shape[0]) {
                 __builtin_prefetch(&s.position[ids[n + 16]]);
-                if (s.uses_distance) __builtin_prefetch(&s.leaf[ids[n + 16]]);
+                if (!s.leaf.empty()) __builtin_prefetch(&s.leaf[ids[n + 16]]);
             }
-            if (s.uses_distance) anchor.cover = {&s.leaf_covers[int64_t(s.leaf[ids[n]]) * LEAF_PATCHES], LEAF_PATCHES};
+            if (!s.leaf.empty()) anchor.cover = {&s.leaf_covers[int64_t(s.leaf[ids[n]]) * LEAF_PATCHES], LEAF_PATCHES};
             for (int i = 0; i < anchor.cover.size; i += 4) __builtin_prefetch(anchor.cover.patches + i);
             if (!anchors.empty() && anchors.back().user == anchor.user) {
                 anchor.seen = anchors.back().seen, anchor.seen_end = anchors.back().seen_end;
+                anchor.unvisited = anchors.back().unvisited;
             } else if (users) {
                 const int64_t *all = s.visited.data, *all_end = all + s.visited.shape[0];
                 anchor.seen = std::lower_bound(all, all_end, anchor.user << 32);
                 anchor.seen_end = std::lower_bound(anchor.seen, all_end, (anchor.user + 1) << 32);
+                auto own = std::partition_point(s.unvisited.begin(), s.unvisited.end(),
+                                                [&](const Unvisited& other) { return other.user < anchor.user; });
+                if (own != s.unvisited.end() && own->user == anchor.user) anchor.unvisited = &*own;
+            }
+            if (anchor.unvisited) {
+                anchor.skipped = anchor.cover.patches[0].upto * (1 - anchor.unvisited->total() / s.popularity_total);
+                has_unvisited = true;
             }
             for (int64_t end = std::min<int64_t>(count, (n + 1) * k - first); at < end; at++)
                 owner[at] = anchors.size();
@@ -97,22 +88,24 @@ public:
         stream = seed, counter = 0, waiting = size;
         std::iota(pending, pending + size, 0);
         for (int tries = 0; waiting && tries < TRIES; tries++) try_once();
-        if (waiting && s.uses_distance) {
-            std::vector<std::vector<Patch>> own(anchors.size());
-            for (int i = 0; i < waiting; i++) {
-                int number = owner[pending[i]];
-                if (!own[number].empty()) continue;
-                own[number] = s.cover(Box::around(*anchors[number].self), OWN_PATCHES, &anchors[number]);
-                anchors[number].cover = {own[number].data(), int(own[number].size())};
-            }
-            for (int tries = 0; waiting && tries < TRIES; tries++) try_once();
+        std::vector<std::vector<Patch>> own(waiting && s.uses_distance ? anchors.size() : 0);
+        for (int i = 0; i < waiting && s.uses_distance; i++) {
+            Anchor& anchor = anchors[owner[pending[i]]];
+            std::vector<Patch>& patches = own[owner[pending[i]]];
+            if (!patches.empty()) continue;
+            patches = s.cover(Box::around(*anchor.self), OWN_PATCHES, &anchor);
+            anchor.cover = {patches.data(), int(patches.size())}, anchor.skipped = 0;
         }
-        std::vector<double> sums;
+        // Try on for about as long as the scans would take.
+        int64_t budget = (s.nearest ? s.nearest : s.pois.size()) / 4 * (waiting ? owner[pending[waiting - 1]] - owner[pending[0]] + 1 : 0);
+        for (int tries = 0; waiting && (tries < TRIES || budget > 0); tries++) budget -= waiting, try_once();
+        std::vector<std::pair<double, const Poi*>> sums;
         for (int i = 0; i < waiting; i++) {
             if (!i || owner[pending[i]] != owner[pending[i - 1]]) sums = scan(anchors[owner[pending[i]]]);
-            double point =
-                std::min(uniform(random_word(stream, counter++)) * sums.back(), std::nextafter(sums.back(), 0.));
-            chosen[pending[i]] = &s.pois[std::upper_bound(sums.begin(), sums.end(), point) - sums.begin()];
+            const double total = sums.back().first;
+            const double point = std::min(uniform(random_word(stream, counter++)) * total, std::nextafter(total, 0.));
+            chosen[pending[i]] =
+                std::partition_point(sums.begin(), sums.end(), [&](auto& own) { return own.first <= point; })->second;
         }
     }
 
@@ -130,6 +123,7 @@ private:
     const Sampler& s;
     std::vector<Anchor> anchors;
     int size = 0, waiting = 0;
+    bool has_unvisited = false;
     uint64_t stream = 0, counter = 0;
     int32_t owner[WINDOW], pending[WINDOW];
     // By place in `pending`.
@@ -143,11 +137,13 @@ private:
         const uint64_t stream = this->stream, base = counter;
         const Poi* pois = s.pois.data();
         const Alias* aliases = s.aliases.data();
-        counter += 2 * count;
+        counter += (has_unvisited ? 3 : 2) * count;
         for (int i = 0; i < count; i++) {
-            Cover cover = anchors[owner[pending[i]]].cover;
+            const Anchor& anchor = anchors[owner[pending[i]]];
+            Cover cover = anchor.cover;
             const Patch* patch = cover.patches;
             double point = uniform(random_word(stream, base + count + i));
+            if (has_unvisited) point = anchor.skipped + point * (1 - anchor.skipped);
             auto halve = [&](int left) { patch += (patch[left / 2 - 1].upto <= point) * (left / 2); };
             if (cover.size == LEAF_PATCHES) {
                 UNROLL for (int left = LEAF_PATCHES; left > 1; left /= 2) halve(left);
@@ -169,6 +165,16 @@ private:
             proposed[i] = pois + at + (popular & (chance[i] >= alias.keep)) * (alias.other - at);
             __builtin_prefetch(proposed[i]);
         }
+        for (int i = 0; (has_unvisited || s.nearest) && i < count; i++) {
+            const Anchor& anchor = anchors[owner[pending[i]]];
+            const double share = uniform(random_word(stream, base + i));
+            if (s.nearest) {
+                proposed[i] = pois + invert(s.sums.data(), patches[i]->begin, patches[i]->begin + patches[i]->count, share);
+                chance[i] = s.reaches[anchor.self - pois] < s.reach_to(*proposed[i], *anchor.self);
+            } else if (anchor.unvisited && patches[i]->near_km == INFINITY) {
+                proposed[i] = among_unvisited(anchor, share, uniform(random_word(stream, base + 2 * count + i)));
+            }
+        }
         if (s.uses_distance) {
             const double per_km = LOG2E / s.decay_km;
             for (int i = 0; i < count; i++)
@@ -182,100 +188,90 @@ private:
         for (int i = 0; i < count; i++) {
             int slot = pending[i];
             chosen[slot] = proposed[i], pending[left] = slot;
-            left += !((chance[i] > 0) & (patches[i]->count > 0) & anchors[owner[slot]].allows(*proposed[i]));
+            left += !((chance[i] > 0) & (patches[i]->count > 0) & s.allows(anchors[owner[slot]], *proposed[i]));
         }
         waiting = left;
     }
 
+    const Poi* among_unvisited(const Anchor& anchor, double for_run, double within) const {
+        const Unvisited& own = *anchor.unvisited;
+        if (own.runs.empty()) return &s.pois[s.position[uint32_t(*anchor.seen)]];  // which is rejected
+        auto [begin, end] = own.runs[invert(own.upto.data(), 0, own.runs.size(), for_run)];
+        return &s.pois[s.by_weight[invert(s.sums_by_weight.data(), begin, end, within)]];
+    }
+
     // The running sum of all allowed weights, from logarithms: all that is allowed may be too far away for a double.
-    std::vector<double> scan(const Anchor& anchor) const {
+    std::vector<std::pair<double, const Poi*>> scan(const Anchor& anchor) const {
+        std::vector<std::pair<double, const Poi*>> sums;
+        std::vector<Reach> neighbours;
+        if (s.nearest) s.find_nearest(*anchor.self, neighbours), std::sort(neighbours.begin(), neighbours.end());
         double top = -INFINITY, sum = 0;
-        for (const Poi& poi : s.pois)
-            if (anchor.allows(poi)) top = std::max({top, double(poi.log_popularity), s.log_near(*anchor.self, poi)});
+        for (size_t i = 0; i < (s.nearest ? neighbours.size() : s.pois.size()); i++) {
+            const Poi& poi = s.pois[s.nearest ? neighbours[i].second : i];
+            if (!s.allows(anchor, poi)) continue;
+            sums.push_back({s.log_near(*anchor.self, poi), &poi});
+            top = std::max({top, double(poi.log_popularity), sums.back().first});
+        }
         if (top == -INFINITY)
             throw std::invalid_argument("nothing can be drawn for anchor " + std::to_string(anchor.self->id) +
                                         (anchor.user < 0 ? "" : " and user " + std::to_string(anchor.user)) +
                                         ": every POI is excluded or has no weight");
-        std::vector<double> sums;
-        sums.reserve(s.pois.size());
-        for (const Poi& poi : s.pois) {
-            if (anchor.allows(poi))
-                sum += std::exp(poi.log_popularity - top) + std::exp(s.log_near(*anchor.self, poi) - top);
-            sums.push_back(sum);
-        }
+        for (auto& [own, poi] : sums) own = sum += std::exp(poi->log_popularity - top) + std::exp(own - top);
         return sums;
     }
 };
 
 Sampler::Sampler(Array<double> points, Array<double> counts, double popularity_weight, double power, double decay_km,
-                 bool exclude_anchor, Longs visited, int threads)
+                 bool exclude_anchor, Longs visited, int32_t nearest, int threads)
     : pois(counts.shape[0]), position(pois.size()), log_nearness(std::log1p(-popularity_weight)), decay_km(decay_km),
-      uses_distance(popularity_weight < 1), exclude_anchor(exclude_anchor), visited(visited) {
+      uses_distance(popularity_weight < 1), exclude_anchor(exclude_anchor), visited(visited), nearest(nearest) {
     const int32_t size = pois.size();
-    if (!size || (uses_distance && (points.shape[0] != size || points.shape[1] != 3)))
+    if (!size || ((uses_distance || nearest) && (points.shape[0] != size || points.shape[1] != 3)))
         throw std::invalid_argument("the sampler needs a count and a point for each POI");
+    if (nearest < 0 || (nearest && (uses_distance || !exclude_anchor)))
+        throw std::invalid_argument("nearest neighbours are weighted by popularity alone, and leave out the anchor");
     const double most = *std::max_element(counts.data, counts.data + size);
     for (int32_t id = 0; id < size; id++) {
         double log_share = power == 0 ? 0 : counts[id] > 0 ? power * std::log(counts[id] / most) : -INFINITY;
+        if (counts[id] < 0) never.resize(size), never[id] = true, log_share = -INFINITY;
         pois[id] = {{}, float(std::log(popularity_weight) + log_share), id};
-        if (uses_distance) std::copy_n(points.at(id), 3, pois[id].at);
+        if (uses_distance || nearest) std::copy_n(points.at(id), 3, pois[id].at);
         popularity_total += std::exp(double(pois[id].log_popularity));
     }
     only_popular = {1, INFINITY, 0, popularity_total > 0 ? size : 0};
-    if (uses_distance) build_tree(threads);
+    if (uses_distance || nearest) build_tree(threads);
     for (int32_t at = 0; at < size; at++) position[pois[at].id] = at;
     popularity_total > 0 ? build_aliases() : aliases.push_back({1, 0});
+    if (!nearest && popularity_total > 0) find_unvisited();
 }
 
-void Sampler::build_tree(int threads) {
-    // Each split halves its node, so the tree stays shallow even when thousands of POIs share one spot.
-    std::vector<int32_t> leaves;
-    nodes.push_back({{}, 0, int32_t(pois.size()), -1});
-    for (int32_t at = 0; at < int32_t(nodes.size()); at++) {
-        auto [box, begin, end, left] = nodes[at];
-        if (end - begin <= LEAF_POIS) {
-            leaves.push_back(at);
-            continue;
+void Sampler::find_unvisited() {
+    const int32_t size = pois.size();
+    std::vector<int32_t> rank, seen;
+    for (int64_t first = 0, stop = 0; first < visited.shape[0]; first = stop) {
+        double weight = 0;
+        for (; stop < visited.shape[0] && visited[stop] >> 32 == visited[first] >> 32; stop++) {
+            if (uint32_t(visited[stop]) >= uint32_t(size)) throw std::invalid_argument("visited has an unknown POI id");
+            weight += std::exp(pois[position[uint32_t(visited[stop])]].log_popularity);
         }
-        nodes[at].left = nodes.size();
-        nodes.push_back({{}, begin, begin + (end - begin) / 2, -1});
-        nodes.push_back({{}, begin + (end - begin) / 2, end, -1});
+        if (weight < 0.75 * popularity_total) continue;
+        if (by_weight.empty()) {
+            by_weight.resize(size), rank.resize(size);
+            std::iota(by_weight.begin(), by_weight.end(), 0);
+            std::stable_sort(by_weight.begin(), by_weight.end(),
+                             [&](int32_t a, int32_t b) { return pois[a].log_popularity < pois[b].log_popularity; });
+            for (int32_t i = 0; i < size; i++) rank[pois[by_weight[i]].id] = i;
+            sums_by_weight = running_weights([&](int32_t i) { return by_weight[i]; });
+        }
+        seen.assign({-1, size});
+        for (int64_t at = first; at < stop; at++) seen.push_back(rank[uint32_t(visited[at])]);
+        std::sort(seen.begin(), seen.end());
+        Unvisited own{visited[first] >> 32, {}, {0}};
+        for (size_t i = 1; i < seen.size(); i++)
+            if (double run = sums_by_weight[seen[i]] - sums_by_weight[seen[i - 1] + 1]; run > 0)
+                own.runs.push_back({seen[i - 1] + 1, seen[i]}), own.upto.push_back(own.total() + run);
+        unvisited.push_back(std::move(own));
     }
-    for (int64_t level = 0; level < int64_t(nodes.size()); level = 2 * level + 1)
-        parallel(threads, std::min<int64_t>(level + 1, nodes.size() - level), [&](Tasks& tasks) {
-            for (int64_t task; tasks.take(task);) {
-                Node& node = nodes[level + task];
-                Box box{{2, 2, 2}, {-2, -2, -2}};
-                for (int32_t at = node.begin; at < node.end; at++)
-                    for (int axis = 0; axis < 3; axis++) {
-                        box.low[axis] = std::min(box.low[axis], pois[at].at[axis]);
-                        box.high[axis] = std::max(box.high[axis], pois[at].at[axis]);
-                    }
-                node.box = box;
-                if (node.left < 0) continue;
-                int widest = 0;
-                for (int axis : {1, 2})
-                    if (box.high[axis] - box.low[axis] > box.high[widest] - box.low[widest]) widest = axis;
-                // Ids break ties, so that which side a POI falls on does not depend on the standard library.
-                std::nth_element(&pois[node.begin], &pois[nodes[node.left].end], pois.data() + node.end,
-                                 [widest](const Poi& a, const Poi& b) {
-                                     return a.at[widest] < b.at[widest] ||
-                                            (a.at[widest] == b.at[widest] && a.id < b.id);
-                                 });
-            }
-        });
-
-    leaf.resize(pois.size());
-    leaf_covers.resize(leaves.size() * LEAF_PATCHES);
-    parallel(threads, leaves.size(), [&](Tasks& tasks) {
-        for (int64_t number; tasks.take(number);) {
-            const Node& node = nodes[leaves[number]];
-            for (int32_t at = node.begin; at < node.end; at++) leaf[pois[at].id] = number;
-            std::vector<Patch> patches = cover(node.box, LEAF_PATCHES, nullptr);
-            patches.resize(LEAF_PATCHES, patches.back());
-            std::copy(patches.begin(), patches.end(), &leaf_covers[number * LEAF_PATCHES]);
-        }
-    });
 }
 
 // Vose's method.
@@ -295,58 +291,6 @@ void Sampler::build_aliases() {
         aliases[small] = {float(share[small]), large};
         if ((share[large] -= 1 - share[small]) < 1) heavy.pop_back(), light.push_back(large);
     }
-}
-
-// Covers the catalogue for anchors inside `from`, always splitting the node whose bound wastes the most.
-// With `anchor`, leaves split into single POIs, and those that it excludes are dropped.
-std::vector<Sampler::Patch> Sampler::cover(const Box& from, int most_patches, const Anchor* anchor) const {
-    struct Piece {
-        double log_waste, log_bound;
-        float near_km;
-        int32_t begin, count, node;
-        bool operator<(const Piece& other) const { return log_waste < other.log_waste; }
-    };
-    std::priority_queue<Piece> open;
-    std::vector<Piece> done;
-    auto add = [&](const Box& box, int32_t begin, int32_t count, int32_t node) {
-        double near = 0, far = 0;
-        for (int axis = 0; axis < 3; axis++) {
-            double gap = std::max({box.low[axis] - from.high[axis], from.low[axis] - box.high[axis], 0.});
-            double reach = std::max(box.high[axis] - from.low[axis], from.high[axis] - box.low[axis]);
-            near += gap * gap, far += reach * reach;
-        }
-        float near_km = std::nextafter(float(arc_km(near)), 0.f);  // rounded down: it must stay a bound
-        double log_bound = log_nearness + std::log(count) - near_km / decay_km;
-        double waste = -std::expm1((near_km - arc_km(far)) / decay_km);
-        Piece piece{log_bound + std::log(std::max(waste, 1e-9)), log_bound, near_km, begin, count, node};
-        node >= 0 && (anchor || nodes[node].left >= 0) ? open.push(piece) : done.push_back(piece);
-    };
-    auto add_node = [&](int32_t node) {
-        add(nodes[node].box, nodes[node].begin, nodes[node].end - nodes[node].begin, node);
-    };
-    add_node(0);
-    while (!open.empty() && int(open.size() + done.size()) + 1 < most_patches) {
-        const Node& node = nodes[open.top().node];
-        open.pop();
-        if (node.left >= 0) {
-            add_node(node.left), add_node(node.left + 1);
-            continue;
-        }
-        for (int32_t i = node.begin; i < node.end; i++)
-            if (anchor->allows(pois[i])) add(Box::around(pois[i]), i, 1, -1);
-    }
-    for (; !open.empty(); open.pop()) done.push_back(open.top());
-
-    double log_popular = std::log(popularity_total), top = log_popular;
-    for (const Piece& piece : done) top = std::max(top, piece.log_bound);
-    if (top == -INFINITY) return {only_popular};
-    std::vector<double> upto{std::exp(log_popular - top)};
-    for (const Piece& piece : done) upto.push_back(upto.back() + std::exp(piece.log_bound - top));
-    std::vector<Patch> patches{only_popular};
-    patches[0].upto = upto[0] / upto.back();
-    for (size_t i = 0; i < done.size(); i++)
-        patches.push_back({float(upto[i + 1] / upto.back()), done[i].near_km, done[i].begin, done[i].count});
-    return patches;
 }
 
 inline double Sampler::km(const Poi& a, const Poi& b) const {

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from fastpoi.config import Config
     from fastpoi.errors import InputError
     from fastpoi.evaluation.split import Split, split
-    from fastpoi.ops.attention import relation_attention
+    from fastpoi.ops.attention import GapTables, attention_weights, relation_attention
     from fastpoi.ops.bias import relation_bias
     from fastpoi.ops.curves import Curve, Curves
     from fastpoi.ops.trajectory import Trajectory
@@ -24,10 +24,12 @@ __all__ = [
     "Config",
     "Curve",
     "Curves",
+    "GapTables",
     "InputError",
     "Run",
     "Split",
     "Trajectory",
+    "attention_weights",
     "compare",
     "load",
     "nn",
@@ -49,6 +51,8 @@ _HOMES = {
     "Curve": "ops.curves",
     "Curves": "ops.curves",
     "Trajectory": "ops.trajectory",
+    "GapTables": "ops.attention",
+    "attention_weights": "ops.attention",
     "relation_attention": "ops.attention",
     "relation_bias": "ops.bias",
 }

@@ -131,7 +131,12 @@ def inspect(
 def train(
     file: File,
     out: Annotated[Path, Option(metavar="RUN", help="A new folder for the run.")],
-    model: Annotated[str | None, Option(metavar="NAME", help="msan-plus (the default), msan or bilstm.")] = None,
+    model: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="msan-plus (the default), msan, bilstm, sasrec, tisasrec, stan, geosan or flashback."
+        ),
+    ] = None,
     protocol: Annotated[
         str | None, Option(metavar="NAME", help="last (the default), trajectory, time or given.")
     ] = None,

@@ -44,43 +44,51 @@ class ModelSettings(Settings):
     poi_dropout: float = setting(0.9, 0, 0.99)  # how often an input hides its POI's own row
     target_time: bool = False  # tell the model when the next check-in happens
     distance_term: bool = True  # the distance curve in the catalogue's score
-    loss: str = setting("softmax", choices=("softmax", "bce", "bpr", "bpr-max"))
+    loss: str = setting("softmax", choices=("softmax", "full-softmax", "bce", "weighted-bce", "bpr", "bpr-max"))
     bpr_regularization: float = 0.01  # of BPR-max
+    temperature: float = setting(1.0, 1e-6)  # of weighted-bce
     negatives: int = setting(16, 1, 4096)  # for each check-in
     exclude: str = setting("none", choices=("none", "visited", "anchor"))  # what the sampler leaves out
+    nearest: int = setting(
+        0, 0, 20_000
+    )  # draw among the target's so many nearest POIs; by log(1 + count) unless power is 0
     popularity_weight: float = setting(0.5, 0, 1)  # this and the next two are NegativeSampler's
     power: float = 1.0
     decay_km: float = setting(1.0, 1e-6, 1e6)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.loss == "softmax" and self.exclude != "none":
-            raise InputError("loss=softmax needs every POI to be drawable; set exclude=none")
+        if self.nearest and self.exclude == "visited":
+            raise InputError("a user may have visited all of a target's nearest POIs; with nearest, set exclude=none")
+        if self.loss == "softmax" and (self.exclude != "none" or self.nearest):
+            raise InputError("loss=softmax needs every POI to be drawable; set exclude=none and nearest=0")
+
+
+class _ByModel(type):
+    """Makes `Config(model=NAME)` that model's config, with the defaults that its given settings call for."""
+
+    def __call__(cls: Any, **settings: Any) -> Any:
+        chosen = _config_type(settings.get("model", cls.model)) if cls is Config else cls
+        chosen.check_names(settings)
+        return type.__call__(chosen, **chosen.defaults(settings) | settings)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ModelSettings, TrainingSettings, DataSettings):
+class Config(ModelSettings, TrainingSettings, DataSettings, metaclass=_ByModel):
     """`Config(model=NAME, ...)` is that model's config, with its defaults. docs/models.md lists the settings."""
 
     model: str = "msan-plus"
 
-    def __new__(cls, *args: Any, **settings: Any) -> Config:
-        if cls is not Config:
-            return super().__new__(cls)
-        chosen = _config_type(settings.get("model", cls.model))
-        chosen.check_names(settings)
-        return super().__new__(chosen)
+    @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Those that depend on another setting."""
+        return {}
 
     def __post_init__(self) -> None:
         if _config_type(self.model) is not type(self):
             raise InputError(f"model is {self.model!r}, but these are the settings of {type(self).model}")
         object.__setattr__(self, "model", type(self).model)
         super().__post_init__()
-
-    @classmethod
-    def create(cls, **settings: Any) -> Config:
-        """The same, for names as they are typed. Settings that are None are left out."""
-        return cls(**given_settings(settings))
 
     @classmethod
     def check_names(cls, settings: dict[str, Any]) -> None:

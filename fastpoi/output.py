@@ -67,13 +67,16 @@ def comparison_text(comparison: pd.DataFrame, form: str = "table") -> str:
         _write_csv(comparison.round(6), out := io.StringIO(), ["name"])
         return out.getvalue()
     metrics = [str(name) for name in comparison if f"{name} std" in comparison]
-    rows = [["model", "seeds", *metrics, f"{comparison.attrs['metric']} less the best's (95% interval)"]]
+    rows = [["model", "seeds", *metrics, f"{comparison.attrs['metric']} less the best's (95% interval)", "train, s"]]
     for row in comparison.to_dict("records"):
         cells = [f"{row[key]:.3f}" + f" ±{row[f'{key} std']:.3f}" * (row["seeds"] > 1) for key in metrics]
         difference = (
             "{difference:+.3f} ({low:+.3f}, {high:+.3f})".format_map(row) if row["low"] or row["high"] else "best"
         )  # type: ignore[arg-type]
-        rows.append([terminal_text(str(row["name"])), "" if row["baseline"] else str(row["seeds"]), *cells, difference])
+        seconds = "" if pd.isna(row["training_seconds"]) else f"{row['training_seconds']:,.0f}"
+        rows.append(
+            [terminal_text(str(row["name"])), "" if row["baseline"] else str(row["seeds"]), *cells, difference, seconds]
+        )
     if form == "table":
         return table(rows) + f"{comparison.attrs['targets']:,} targets; ± is the standard deviation over the seeds\n"
     if form == "markdown":

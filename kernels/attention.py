@@ -1,6 +1,6 @@
 """Fused attention with the relation bias, forward and backward.
 
-    score[i, j] = scale * q[i].k[j] + time(gap) + distance(km) + daily(gap mod 24 h)
+    score[i, j] = scale * q[i].k[j] + time(gap) + distance(km) + daily(gap mod 24 h) + mask[i, j]
     weight = softmax(score) over the keys that query i sees,  out = dropout(weight) v
 
 q, out and grad are [B, H, n_q, d], and k and v are [B, H, n, d]. Scores are kept in base 2. `lse` and `delta` are
@@ -45,6 +45,18 @@ from fastpoi.kernels.tiles import (
 _VIEWS = ["q", "k", "v", "out", "grad"]
 
 
+@triton.jit
+def _pairs(strides: tl.tuple, sequence: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """Where a tile lies in a [B, H, n_q, n] tensor."""
+    corner = sequence * reveal(strides[0]) + head * reveal(strides[1])
+    return corner + queries * reveal(strides[2]) + keys * reveal(strides[3])
+
+
+@triton.jit
+def _add_mask(scores: tl.tensor, pointers: tl.tensor, real: tl.tensor) -> tl.tensor:
+    return scores + tl.load(pointers, mask=real, other=0.0) * LOG2_E
+
+
 @triton.jit(do_not_specialize_on_alignment=_VIEWS)
 def forward_kernel(
     q: tl.tensor,
@@ -56,6 +68,7 @@ def forward_kernel(
     relation: tl.tuple,
     layout: tl.tuple,
     dropout: tl.tuple,
+    mask: tl.tuple,
     scale: tl.tensor,
     P: tl.constexpr,
 ) -> None:
@@ -83,6 +96,9 @@ def forward_kernel(
                 others = load_points(keys, corner, present, 0)
                 dots = product(q_tile, tl.trans(load_rows(k_rows, corner, present, P)), None, P)
                 scores, _ = score_tile(dots, points, others, tables, relation.rates, scale, P)
+                if P.masked:
+                    pairs = _pairs(mask[1], sequence, head, slots[:, None], columns[None, :])
+                    scores = _add_mask(scores, mask[0] + pairs, real[:, None] & present[None, :])
                 if edge:
                     scores = hide(scores, present, slots[:, None], columns[None, :], keys.length - queries.length, P)
                 softmax, weights, decay = extend_softmax(softmax, scores)
@@ -114,6 +130,7 @@ def query_gradient_kernel(
     relation: tl.tuple,
     layout: tl.tuple,
     dropout: tl.tuple,
+    mask: tl.tuple,
     scale: tl.tensor,
     P: tl.constexpr,
 ) -> None:
@@ -153,12 +170,18 @@ def query_gradient_kernel(
                 others = load_points(keys, corner, present, 0)
                 dots = product(q_tile, tl.trans(k_tile), None, P)
                 scores, positions = score_tile(dots, points, others, tables, relation.rates, scale, P)
+                if P.masked:
+                    pairs = _pairs(mask[1], sequence, head, slots[:, None], columns[None, :])
+                    scores = _add_mask(scores, mask[0] + pairs, real[:, None] & present[None, :])
                 if edge:
                     scores = hide(scores, present, slots[:, None], columns[None, :], keys.length - queries.length, P)
                 dweights = product(grad_tile, tl.trans(load_rows(v_rows, corner, present, P)), None, P)
                 if P.dropout:
                     dweights = drop(dweights, row_keys, of_keys + corner, present, dropout)
                 dscores = tl.exp2(scores - row_lse[:, None]) * (dweights - row_delta[:, None])
+                if P.masked > 1:
+                    pairs = _pairs(mask[3], sequence, head, slots[:, None], columns[None, :])
+                    tl.store(mask[2] + pairs, dscores * dropout.gain, mask=real[:, None] & present[None, :])
                 sums = spread_gradient(sums, dscores, positions, edge, P)
                 total = product(dscores, k_tile, total, P)
 
@@ -181,6 +204,7 @@ def key_gradient_kernel(
     relation: tl.tuple,
     layout: tl.tuple,
     dropout: tl.tuple,
+    mask: tl.tuple,
     scale: tl.tensor,
     P: tl.constexpr,
 ) -> None:
@@ -215,6 +239,9 @@ def key_gradient_kernel(
                 others = load_points(queries, corner, present, 0)
                 dots = product(k_tile, tl.trans(q_tile), None, P)
                 scores, _ = score_tile(dots, others, points, tables, relation.rates, scale, P)
+                if P.masked:
+                    pairs = _pairs(mask[1], sequence, head, columns[None, :], slots[:, None])
+                    scores = _add_mask(scores, mask[0] + pairs, real[:, None] & present[None, :])
                 if edge:
                     scores = hide(scores, present, columns[None, :], slots[:, None], keys.length - queries.length, P)
                 weights = tl.exp2(scores - load_along(lse + (offset + corner) + across, present, 0))
@@ -233,28 +260,30 @@ def key_gradient_kernel(
     store_rows(open_rows(dv, strides[5], keys, head, P), homes, stored, v_total, P)
 
 
-def _open(call: Any, q: Tensor) -> tuple[Any, ...]:
-    """(the plan, the dropout, the grids of the three kernels)."""
-    plan = softmax_plan(q, call.relation, causal=call.causal, dropout=call.dropout_keys is not None)
+def _open(call: Any, q: Tensor, dmask: Tensor | None = None) -> tuple[Any, ...]:
+    """(the plan, the kernels' last arguments, the grids of the three kernels)."""
+    masks = [x for x in (call.mask, dmask) if x is not None]
+    plan = softmax_plan(q, call.relation, causal=call.causal, dropout=call.dropout_keys is not None, masked=len(masks))
+    mask = tuple(part for x in masks for part in (x, tuple(map(conceal, x.stride())))) or None
     keys = call.relation.key_planes if call.dropout_keys is None else call.dropout_keys
     dropout = Dropout(keys, conceal(int(call.dropout_p * 2**32)), 1 / (1 - call.dropout_p))
     tilings = zip(("query", "query", "key"), attention_tilings(plan, q.element_size()), strict=True)
-    return plan, dropout, [Grid(call.relation, q.shape[1], *owned) for owned in tilings]
+    return plan, (dropout, mask, call.scale), [Grid(call.relation, q.shape[1], *owned) for owned in tilings]
 
 
 def attention_forward(call: Any, out: Tensor, lse: Tensor) -> None:
     q, k, v = (readable(x) for x in (call.q, call.k, call.v))
-    plan, dropout, (grid, _, _) = _open(call, q)
+    plan, last, (grid, _, _) = _open(call, q)
     with writable(q.shape[3], out) as results:
-        grid.launch(forward_kernel, (*with_strides(call.relation, q, k, v, *results), lse), plan, dropout, call.scale)
+        grid.launch(forward_kernel, (*with_strides(call.relation, q, k, v, *results), lse), plan, *last)
 
 
 def attention_backward(call: Any, outputs: list[Tensor], grad: Tensor, grads: Mapping[str, Tensor]) -> None:
     q, k, v, out, grad = (readable(x) for x in (call.q, call.k, call.v, outputs[0], grad))
-    plan, dropout, (_, by_query, by_key) = _open(call, q)
+    plan, last, (_, by_query, by_key) = _open(call, q, grads["mask"].zero_() if "mask" in grads else None)
     lse, delta = outputs[1], torch.empty_like(outputs[1])
     with writable(q.shape[3], *(grads[name] for name in "qkv")) as (dq, dk, dv), by_query.partials(grads) as partials:
         buffers = *with_strides(call.relation, q, k, v, out, grad, dq), lse, delta, partials
-        by_query.launch(query_gradient_kernel, buffers, plan, dropout, call.scale)
+        by_query.launch(query_gradient_kernel, buffers, plan, *last)
         buffers = *with_strides(call.relation, q, k, v, grad, dk, dv), lse, delta
-        by_key.launch(key_gradient_kernel, buffers, plan, dropout, call.scale)
+        by_key.launch(key_gradient_kernel, buffers, plan, *last)

@@ -24,7 +24,7 @@ from fastpoi.kernels.plan import CATALOGUE_TILING, Plan
 from fastpoi.kernels.scores import INFINITY, LOG2_E, empty_softmax, extend_softmax, log2_sum
 from fastpoi.kernels.tiles import conceal, load_columns, product, reveal
 
-_SCRATCH_KEYS = 1 << 23  # rows are taken a few at a time, to keep within these
+_SCRATCH_KEYS = 1 << 21  # rows are taken a few at a time, to keep within these
 _LAST_ID = tl.constexpr(2**31 - 1)
 
 
@@ -174,32 +174,33 @@ def stretch_kernel(
         tl.store(pointers, scores, mask=mine[:, None])
 
 
-def open_catalogue(call: Any, rows: slice, exclude: Tensor | None = None) -> tuple[Tensor, Operands, Plan]:
-    """The kernels' arguments for some rows of a call."""
-    query, anchors = aligned(call.query[rows]), None if call.anchors is None else call.anchors[:, rows]
-    tensors = (None if x is None else aligned(x) for x in (call.table, call.bias, anchors, call.points, call.curve))
-    sizes = len(query), len(call.table), 0 if exclude is None else exclude.shape[1]
-    operands = Operands._make([*tensors, exclude, *map(conceal, sizes), 1 / call.unit])
+def open_catalogue(scorer: Any, rows: slice, exclude: Tensor | None = None) -> tuple[Tensor, Operands, Plan]:
+    """The kernels' arguments for some rows of a call's scorer."""
+    query, anchors = aligned(scorer.query[rows]), None if scorer.anchors is None else scorer.anchors[:, rows]
+    given = scorer.table, scorer.bias, anchors, scorer.points, scorer.curve
+    tensors = (None if x is None else aligned(x) for x in given)
+    sizes = len(query), len(scorer.table), 0 if exclude is None else exclude.shape[1]
+    operands = Operands._make([*tensors, exclude, *map(conceal, sizes), 1 / scorer.unit])
     size = query.shape[1]
     features = {"size": size, "width": min(tensor_core_width(size), 64), "precision": "tf32x3"}
-    return query, operands, curves_plan((None, call.curve, None, None), call.unit, **features)
+    return query, operands, curves_plan((None, scorer.curve, None, None), scorer.unit, **features)
 
 
 def scan_catalogue(call: Any, found: Any) -> None:
-    pois, step = len(call.table), CATALOGUE_TILING.step
+    pois, step = len(call.scorer.table), CATALOGUE_TILING.step
     length = step * math.ceil(math.sqrt(pois / max(call.k, 1)) / step)
     stretches = -(-pois // length)
     rows = max(1, _SCRATCH_KEYS // (stretches + min(call.k, stretches) * length))
-    call = call._replace(table=aligned(call.table))
-    for first in range(0, len(call.query), rows):
+    call = call._replace(scorer=call.scorer._replace(table=aligned(call.scorer.table)))
+    for first in range(0, len(call.scorer.query), rows):
         _scan_rows(call, found, slice(first, first + rows), length)
 
 
 def _scan_rows(call: Any, found: Any, rows: slice, length: int) -> None:
     excluding = call.exclude is not None and call.exclude.shape[1] > 0
     exclude = call.exclude[rows].contiguous().sort().values if excluding else None
-    query, operands, plan = open_catalogue(call, rows, exclude)
-    firsts = torch.arange(0, len(call.table), length, device=query.device).repeat(len(query), 1)
+    query, operands, plan = open_catalogue(call.scorer, rows, exclude)
+    firsts = torch.arange(0, len(call.scorer.table), length, device=query.device).repeat(len(query), 1)
 
     def cursors(at: Tensor) -> Tensor | None:
         return None if exclude is None else torch.searchsorted(exclude, at)

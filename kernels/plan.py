@@ -26,6 +26,7 @@ class Plan(NamedTuple):
     softmax: bool = False  # the bias feeds a softmax, which ignores a constant
     causal: bool = False
     dropout: bool = False
+    masked: int = 0  # 1 with an additive mask, and 2 with its gradient too
     size: int = 0  # head size
     width: int = 0  # head size, padded to what the tensor cores take
     vector: int = 1  # elements to which every row of q, k and v is aligned
@@ -51,6 +52,7 @@ _ATTENTION_TILINGS = (
 )
 BIAS_TILING = Tiling(128, 16, 4, 1)
 CATALOGUE_TILING = Tiling(16, 64, 4, 1)
+CROSS_ENTROPY_TILINGS = Tiling(64, 32, 4, 1), Tiling(32, 64, 4, 1)  # for the queries' and the table's gradients
 ROWS_TILING = Tiling(32, 64, 4, 1)
 
 
@@ -61,7 +63,7 @@ def returns_tiling(plan: Plan) -> Tiling:
 def attention_tilings(plan: Plan, element_bytes: int) -> tuple[Tiling, Tiling, Tiling]:
     """The widest tiles that the registers hold. Demand counts the features that need registers."""
     tables = sum(knots > 2 for knots in plan.knots)
-    demand = tables + plan.far + plan.dropout + 3 * (plan.vector * element_bytes < 16)
+    demand = tables + plan.far + plan.dropout + 3 * (plan.masked > 0 or plan.vector * element_bytes < 16)
     return next(
         tilings
         for most_bytes, most_width, most_demand, tilings in _ATTENTION_TILINGS

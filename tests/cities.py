@@ -14,6 +14,8 @@ from fastpoi.data.synthetic import synthetic_city
 from fastpoi.models import build_model
 
 MODELS = ("msan-plus", "msan", "bilstm")
+PUBLISHED = ("sasrec", "tisasrec", "stan", "geosan", "flashback")
+EVERY_MODEL = MODELS + PUBLISHED
 SMALL = {"dim": 12, "context": 24, "negatives": 5, "batch_checkins": 300}
 
 
@@ -37,7 +39,7 @@ def small_corpus():
 def random_model(name, corpus=None, **settings):
     """In evaluation mode, with no weight at zero, so that every path shows in the result."""
     torch.manual_seed(0)
-    model = build_model(Config.create(model=name, **SMALL | settings), corpus or small_corpus())
+    model = build_model(Config(model=name, **SMALL | settings), corpus or small_corpus())
     with torch.no_grad():
         table = model.embedding.weight.mul_(0.3 / model.embedding.weight.std())
         for parameter in model.parameters():

@@ -1,4 +1,4 @@
-"""The three models' losses in plain PyTorch. They read a fastpoi model's weights and its prepared batch.
+"""The losses of msan, msan-plus and bilstm in plain PyTorch. They read a model's weights and its prepared batch.
 
 Row-wise layers run on packed check-ins, so only attention sees padding, and there the short and the long sequences
 are padded apart. Intervals are computed once for all layers, as is the paper's shared bias, and the geography
@@ -63,15 +63,19 @@ def _bias(lookup: curves.Lookup, own: Curves, gap: Tensor, far: Tensor) -> Tenso
     return total
 
 
-def _layer(layer: nn.Module, x: Tensor, mix: Callable[[Tensor, float], Tensor]) -> Tensor:
+def encoder_layer(layer: nn.Module, x: Tensor, mix: Callable[[Tensor, float], Tensor]) -> Tensor:
     attention = layer.self_attn
-    qkv = functional.linear(layer.norm1(x), attention.in_proj_weight, attention.in_proj_bias)
+    qkv = functional.linear(layer.norm1(x) if layer.norm_first else x, attention.in_proj_weight, attention.in_proj_bias)
     mixed = mix(qkv.unflatten(-1, (3, attention.num_heads, -1)), attention.dropout * layer.training)
     x = x + layer.dropout1(attention.out_proj(mixed))
-    return x + layer.dropout2(layer.linear2(layer.dropout(layer.linear1(layer.norm2(x)).relu())))
+    x = x if layer.norm_first else layer.norm1(x)
+    x = x + layer.dropout2(
+        layer.linear2(layer.dropout(layer.linear1(layer.norm2(x) if layer.norm_first else x).relu()))
+    )
+    return x if layer.norm_first else layer.norm2(x)
 
 
-def _causal_layer(layer: nn.Module, x: Tensor, padded: Padded, biases: list[Tensor]) -> Tensor:
+def causal_layer(layer: nn.Module, x: Tensor, padded: Padded, biases: list[Tensor]) -> Tensor:
     def mix(qkv: Tensor, dropout_p: float) -> Tensor:
         heads = [
             attend(*take(qkv, group).permute(2, 0, 3, 1, 4), bias, dropout_p)
@@ -79,19 +83,19 @@ def _causal_layer(layer: nn.Module, x: Tensor, padded: Padded, biases: list[Tens
         ]
         return padded.pack([part.transpose(1, 2).flatten(2) for part in heads])
 
-    return _layer(layer, x, mix)
+    return encoder_layer(layer, x, mix)
 
 
-def _geography(encoder: nn.Module, tiles: Tensor) -> Tensor:
+def encode_tiles(encoder: nn.Module, tiles: Tensor) -> Tensor:
     shifts = 2 * torch.arange(len(encoder.positions) - 1, -1, -1, device=tiles.device)
-    x = take(encoder.grams, (tiles[:, None] >> shifts) & (4**encoder.gram - 1)) + encoder.positions
+    x = encoder.dropout(take(encoder.grams, (tiles[:, None] >> shifts) & (4**encoder.gram - 1)) + encoder.positions)
 
     def mix(qkv: Tensor, dropout_p: float) -> Tensor:
         q, k, v = qkv[:, :, :, 0].unbind(2)
-        return ((q * q.shape[-1] ** -0.5) @ k.mT).softmax(-1) @ v
+        return functional.dropout(((q * q.shape[-1] ** -0.5) @ k.mT).softmax(-1), dropout_p) @ v
 
     for layer in encoder.layers:
-        x = _layer(layer, x, mix)
+        x = encoder_layer(layer, x, mix)
     return x.mean(1)
 
 
@@ -143,7 +147,7 @@ def msan_loss(model: nn.Module, batch: dict[str, Any], rows: Tensor, padded: Pad
     if encoder.features is not None:
         x = x + functional.embedding_bag(batch["features"], encoder.features, mode="sum")
     if encoder.geography is not None:
-        x = x + take(_geography(encoder.geography, batch["tiles"]) / config.dim, batch["tile_of"][:, 0])
+        x = x + take(encode_tiles(encoder.geography, batch["tiles"]) / config.dim, batch["tile_of"][:, 0])
     if model.encoder.intervals is not None:
         shared = model.encoder.intervals(True)
         by_time = [lookup(shared.time.values, gap.abs() / shared.time.unit) for gap, _ in intervals]
@@ -154,7 +158,7 @@ def msan_loss(model: nn.Module, batch: dict[str, Any], rows: Tensor, padded: Pad
     for layer in model.encoder.layers:
         if model.encoder.intervals is None:
             biases = [_bias(lookup, layer.self_attn.relation.curves(), *pair) for pair in intervals]
-        x = _causal_layer(layer, x, padded, biases)
+        x = causal_layer(layer, x, padded, biases)
     if config.return_heads:
         poi = _catalogue(model, batch, rows, model.head.output(model.head.norm(take(x, batch["asking"]))), lookup)
         return poi + _returns(model.head.returns, x, batch, padded, intervals, lookup)
@@ -165,7 +169,7 @@ def msan_loss(model: nn.Module, batch: dict[str, Any], rows: Tensor, padded: Pad
     hours = take(semantic.time_map(encoder.times), batch["times"][:, 0])
     for layer, table in zip(model.intention.layers, (parents, categories), strict=True):
         inputs = hours + take(semantic.category_map(table), batch["categories"][:, 0])
-        intention = intention + _causal_layer(layer, inputs, padded, by_time)
+        intention = intention + causal_layer(layer, inputs, padded, by_time)
     poi = _catalogue(
         model, batch, rows, model.head.output(model.head.norm(x)) + model.intention.output(intention), lookup
     )

@@ -9,12 +9,15 @@ namespace {
 #include "curve.h"
 #include "pairs.h"
 #include "scores.h"
+#include "terms.h"
 #include "attention.h"
 #include "bias.h"
 #include "returns.h"
 #include "dense.h"
 #include "catalogue.h"
+#include "cross_entropy.h"
 #include "rows.h"
+#include "matching.h"
 
 }  // namespace
 
@@ -24,8 +27,9 @@ const Kernels FASTPOI_TABLE = {
     bias_forward, bias_backward,
     returns_forward, returns_backward,
     dense_forward, dense_backward,
-    scan_catalogue,
+    scan_catalogue, cross_entropy_gradients,
     dot_rows, gather_rows, scatter_rows, row_adam,
+    matching_forward, matching_backward, match_catalogue,
 };
 
 }  // namespace fastpoi

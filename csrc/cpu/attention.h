@@ -17,6 +17,7 @@ struct TileMask : Mask {
         for (int i = 0; i < pairs.queries.count; i++) row_keys[i] = stream * rows[pairs.queries.slots[i]];
         for (int j = 0; j < pairs.keys.count; j++) column_keys[j] = columns[pairs.keys.slots[j]];
     }
+    INLINE bool keeps(int query, int key) const { return row_keys[query] * column_keys[key] >= least; }
     INLINE vu rows_from(int query) const { return (vu)load(reinterpret_cast<const int32_t*>(row_keys + query)); }
 };
 
@@ -25,6 +26,8 @@ void attention_forward(const Attention& a, int threads) {
     parallel(threads, plan.tasks, [&](Tasks& tasks) {
         Scores s(a.scoring, plan, false);
         TileMask mask(a);
+        AddedMask added(a.mask, s);
+        NearPairs near(a, s);
         Buffer<float> v(a.scoring.relation.key_length * s.pitch), out_columns(s.pitch * MOST_QUERIES);
         RunningSoftmax softmax[MOST_QUERIES / L];
 
@@ -32,6 +35,8 @@ void attention_forward(const Attention& a, int threads) {
             const int64_t width = tile.width, block_width = s.width;
             const Mask dropout = mask;
             const uint32_t* column_keys = mask.column_keys + tile.first_row;
+            if (a.mask) added.add_to(tile);
+            if (a.tables.keys) near.add_to(tile);
             for (int lane = 0; lane < width; lane += L) {
                 float* scores = s.tile + lane;
                 vu row_key = mask.rows_from(s.first_query + skipped + lane);
@@ -40,7 +45,7 @@ void attention_forward(const Attention& a, int threads) {
                 RunningSoftmax& running = softmax[(skipped + lane) / L];
                 vf shrink = dropout.active ? running.add(scores, width, tile.rows, drop)
                                            : running.add(scores, width, tile.rows, keep);
-                if (tile.first_row && any_above(splat(1.f), shrink))
+                if (tile.first_row && lanes_above(splat(1.f), shrink))
                     for (float *at = out_columns + skipped + lane, *end = at + s.size * block_width; at < end;
                          at += block_width)
                         store(at, load(at) * shrink);
@@ -59,6 +64,7 @@ void attention_forward(const Attention& a, int threads) {
             s.each_block([&] {
                 for (RunningSoftmax& running : softmax) running.reset();
                 clear(out_columns, s.size * s.width);
+                near.found.clear();
                 s.each_tile<false>(weigh);
                 columns_to_rows(out_columns, s.block_rows(a.out), s.query_count, s.size, [&](int lane) {
                     vf sum = softmax[lane / L].sum;
@@ -66,18 +72,31 @@ void attention_forward(const Attention& a, int threads) {
                 });
                 Rows lse = s.block_rows(a.lse);
                 for (int i = 0; i < s.query_count; i++) *lse(i) = std::max(softmax[i / L].log2_sum(i % L), -FLT_MAX);
+                for (const NearPairs::Pair& pair : near.found)
+                    if (!mask.active || mask.keeps(s.first_query + pair.query, pair.key))
+                        add_row(s.block_rows(a.out)(pair.query), a.tables.values.at(s.head, pair.row), s.size,
+                                mask.gain * vexp2(splat(pair.score - *lse(pair.query)))[0]);
             });
         }
     });
 }
 
-void attention_backward(const Attention& a, Floats grad, const ScoringGradients& grads, Floats grad_v, int threads) {
-    const Plan plan(a.scoring, threads, true);
+void attention_backward(const Attention& a, Floats grad, const AttentionGradients& all, int threads) {
+    const Plan plan(a.scoring, threads, !a.tables.keys);
+    const ScoringGradients& grads = all.scoring;
+    const Floats& grad_v = all.v;
+    // Each run of tasks has its own sums for the tables, so that they are added in a fixed order.
+    const int64_t table_rows = a.tables.keys.shape[1], table_floats = plan.heads * table_rows * a.v.shape[3];
+    const int64_t run = table_floats ? std::max<int64_t>(ceil_div(plan.tasks, 4 * threads), 1) : 0;
+    std::vector<float> table_sums(2 * table_floats * (run ? std::max<int64_t>(ceil_div(plan.tasks, run), 1) : 0));
     CurveTotals totals(plan.tasks);
     Turns turns(plan.tasks / plan.parts);
     parallel(threads, plan.tasks, [&](Tasks& tasks) {
         ScoresBackward s(a.scoring, plan, grads);
         TileMask mask(a);
+        AddedMask added(a.mask, s);
+        NearPairs near(a, s);
+        float* own_sums = nullptr;
         const int64_t pitch = s.pitch, key_floats = a.scoring.relation.key_length * pitch;
         Buffer<float> v(key_floats), dv(key_floats), g(MOST_QUERIES * pitch), g_columns(pitch * MOST_QUERIES);
         Buffer<float> dscores(BACKWARD_KEYS * MOST_QUERIES);
@@ -90,6 +109,11 @@ void attention_backward(const Attention& a, Floats grad, const ScoringGradients&
             float *weights = s.tile, *ds = dscores;
             product(tile.rows, width, s.size, {v + offset, pitch, 1}, g_columns + skipped, s.width, ds, width, false,
                     &s.upcoming);
+            if (a.mask) added.add_to(tile);
+            near.found.clear();
+            if (a.tables.keys) near.add_to(tile);
+            for (const NearPairs::Pair& pair : near.found)
+                ds[pair.at] += mask.gain * dot(g + pair.query * pitch, a.tables.values.at(s.head, pair.row), s.size);
             for (int lane = 0; lane < width; lane += L) {
                 vu row_key = mask.rows_from(s.first_query + skipped + lane);
                 vf row_lse = lse[(skipped + lane) / L], row_delta = delta[(skipped + lane) / L];
@@ -103,6 +127,13 @@ void attention_backward(const Attention& a, Floats grad, const ScoringGradients&
             product(tile.rows, pitch, s.query_count - skipped, {weights, width, 1}, g + skipped * pitch, pitch,
                     dv + offset, pitch, true, &s.upcoming);
             s.add_gradient(tile, ds);
+            if (all.mask) added.write_gradient(all.mask, tile, ds);
+            for (const NearPairs::Pair& pair : near.found) {
+                float* sums = own_sums + (s.head * table_rows + pair.row) * s.size;
+                add_row(sums, s.block_rows(a.scoring.q)(pair.query), s.size, a.scoring.scale * ds[pair.at]);
+                add_row(sums + table_floats, g + pair.query * pitch, s.size, mask.gain * weights[pair.at]);
+                s.add_to_query(pair.query, a.tables.keys.at(s.head, pair.row), ds[pair.at]);
+            }
         };
 
         for (int64_t task; tasks.take(task);) {
@@ -110,6 +141,7 @@ void attention_backward(const Attention& a, Floats grad, const ScoringGradients&
             s.pad_keys(v, a.v);
             mask.start(plan, task, s.pairs);
             s.expect(tasks, task, {&grads.q, &a.out, &grad, &a.scoring.q}, {&grad_v, &grads.k, &a.v, &a.scoring.k});
+            if (run) own_sums = &table_sums[task / run * 2 * table_floats];
             clear(dv, s.pairs.keys.count * pitch);
             s.each_block(totals, task, [&] {
                 s.pad_block(g, grad);
@@ -126,6 +158,11 @@ void attention_backward(const Attention& a, Floats grad, const ScoringGradients&
                 s.write_keys(grad_v, dv, mask.gain);
             });
         }
-    });
+    }, run);
     totals.write(grads.relation, [&](int64_t task) { return plan.head(task); });
+    if (!run) return;
+    for (size_t at = 2 * table_floats; at < table_sums.size(); at += 2 * table_floats)
+        add_row(table_sums.data(), &table_sums[at], 2 * table_floats);
+    std::copy_n(table_sums.data(), table_floats, all.key_table.data);
+    std::copy_n(&table_sums[table_floats], table_floats, all.value_table.data);
 }

@@ -20,40 +20,50 @@ public:
     int count = 0, width = 0;
     Buffer<float> tile;
 
-    explicit CatalogueTiles(const Catalogue& c)
-        : tile(CATALOGUE_POIS * CATALOGUE_LANES), c(c), size(c.query.shape[1]),
-          columns(padded(size) * CATALOGUE_LANES) {
+    // Scores come out times `gain`. With `keeps`, each pair's position on the curve is kept for its gradient.
+    CatalogueTiles(const Catalogue& c, float gain, bool keeps = false)
+        : tile(CATALOGUE_POIS * CATALOGUE_LANES), c(c), size(c.query.shape[1]), gain(gain), keeps(keeps),
+          columns(padded(size) * CATALOGUE_LANES), positions(keeps * CATALOGUE_POIS * CATALOGUE_LANES) {
         if (!c.curve) return;
         curve.shape(c.curve.shape[1], false);
-        curve.set(c.curve.data, 1);
+        curve.set(c.curve.data, gain);
         arc = Arc(c.unit, curve.knots);
     }
 
-    void start(int64_t row) {
+    // Without `scoring`, `fill` is not called.
+    void start(int64_t row, bool scoring = true) {
         first_row = row, count = std::min<int64_t>(CATALOGUE_LANES, c.query.shape[0] - row), width = padded(count);
-        rows_to_columns(columns, [&](int64_t i) { return c.query.at(row + i); }, count, size, 1);
+        if (scoring) rows_to_columns(columns, [&](int64_t i) { return c.query.at(row + i); }, count, size, gain);
     }
 
-    void fill(int64_t first, int pois) {
+    void fill(int64_t first, int pois, Upcoming* upcoming = nullptr) {
         float* scores = tile;
-        if (c.bias)
-            for (int j = 0; j < pois; j++)
-                for (int lane = 0; lane < width; lane += L) store(scores + j * width + lane, splat(c.bias[first + j]));
+        for (int j = 0, stride = width; c.bias && j < pois; j++) {
+            const vf bias = splat(gain * c.bias[first + j]);
+            for (int lane = 0; lane < stride; lane += L) store(scores + j * stride + lane, bias);
+        }
         product(pois, width, size, {c.table.at(first), c.table.stride[0], 1}, columns, width, scores, width,
-                bool(c.bias));
-        if (c.curve) arc.far ? add_distance<true>(first, pois) : add_distance<false>(first, pois);
+                bool(c.bias), upcoming);
+        if (c.curve) add_distance<true>(first, pois);
     }
 
-private:
+protected:
     const Catalogue& c;
     const int64_t size;
-    Buffer<float> columns;
+    const float gain;
+    const bool keeps;
+    Buffer<float> columns, positions;
     Curve curve;
     Arc arc;
     int64_t first_row = 0;
 
+    template <bool Add>
+    INLINE void add_distance(int64_t first, int pois) {
+        arc.far ? add_distance<Add, true>(first, pois) : add_distance<Add, false>(first, pois);
+    }
+
     // Not inlined: a target's own score and the scan must round alike, or the target could miss its own threshold.
-    template <bool Far>
+    template <bool Add, bool Far>
     __attribute__((noinline)) void add_distance(int64_t first, int pois) {
         const Curve own_curve = curve;
         const Arc own_arc = arc;
@@ -61,10 +71,11 @@ private:
         for (int lane = 0, stride = width; lane < stride; lane += L) {
             auto own = [&](int axis) { return load_first(c.anchors.at(axis) + first_row + lane, count - lane); };
             vf own_x = own(0), own_y = own(1), own_z = own(2);
-            float* at = tile + lane;
-            for (int j = 0; j < pois; j++, at += stride) {
-                vf position = own_arc.position<Far>(own_x - x[j], own_y - y[j], own_z - z[j]);
-                store(at, load(at) + own_curve.at<false>(own_curve.limit(vabs(position))));
+            float *scores = tile, *kept = keeps ? &positions[0] : nullptr;
+            for (int j = 0, at = lane; j < pois; j++, at += stride) {
+                vf position = own_curve.limit(vabs(own_arc.position<Far>(own_x - x[j], own_y - y[j], own_z - z[j])));
+                if (Add) store(scores + at, load(scores + at) + own_curve.at<false>(position));
+                if (kept) store(kept + at, position);
             }
         }
     }
@@ -104,7 +115,9 @@ void scan_catalogue(const Catalogue& c, int threads) {
     const int64_t stretches = blocks >= 4 * threads ? 1 : std::clamp<int64_t>(pois / 4096, 1, threads);
     CatalogueFindings found(rows, stretches, k);
     parallel(threads, blocks * stretches, [&](Tasks& tasks) {
-        CatalogueTiles t(c);
+        // With nothing else to find, scores are made in base 2 at once.
+        const bool in_base_2 = !k && !c.counts;
+        CatalogueTiles t(c, in_base_2 ? LOG2E : 1);
         std::vector<int64_t> hidden;  // poi * CATALOGUE_LANES + lane
         for (int64_t task; tasks.take(task);) {
             const int64_t row = task / stretches * CATALOGUE_LANES, stretch = task % stretches;
@@ -118,7 +131,7 @@ void scan_catalogue(const Catalogue& c, int threads) {
             hidden.clear();
             for (int i = 0; i < width; i++) worst[i / L][i % L] = i < t.count ? -INFINITY : INFINITY;
             for (int i = 0; i < t.count; i++) {
-                if (c.targets) t.fill(c.targets[row + i], 1);
+                if (c.counts && c.targets) t.fill(c.targets[row + i], 1);
                 if (c.counts) threshold[i / L][i % L] = c.targets ? t.tile[i] : c.thresholds[row + i];
                 for (int64_t e = 0; e < c.exclude.shape[1]; e++)
                     if (int64_t poi = c.exclude.at(row + i)[e]; poi >= begin && poi < end)
@@ -137,7 +150,7 @@ void scan_catalogue(const Catalogue& c, int threads) {
                     float* scores = t.tile + lane;
                     for (int j = 0; k && j < n; j++) {
                         vf score = load(scores + j * width);
-                        if (!any_above(score, worst[v])) continue;
+                        if (!lanes_above(score, worst[v])) continue;
                         for (int i = 0; i < L; i++) {
                             if (!(score[i] > worst[v][i])) continue;
                             Candidate* heap = &found.best[((row + lane + i) * stretches + stretch) * k];
@@ -152,7 +165,8 @@ void scan_catalogue(const Catalogue& c, int threads) {
                         above[v] += total;
                     }
                     if (c.lse) {
-                        for (int j = 0; j < n; j++) store(scores + j * width, load(scores + j * width) * LOG2E);
+                        for (int j = 0; !in_base_2 && j < n; j++)
+                            store(scores + j * width, load(scores + j * width) * LOG2E);
                         softmax[v].add(scores, width, n, [](int, vf) {});
                     }
                 }

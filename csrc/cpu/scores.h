@@ -39,6 +39,7 @@ public:
     const int64_t size, pitch;  // the head size, and that padded
     Buffer<float> tile;
     Upcoming upcoming;
+    int64_t sequence = 0, head = 0;
     int first_query = 0, query_count = 0, width = 0;  // the current block
 
     Scores(const Scoring& scoring, const Plan& plan, bool backward)
@@ -151,7 +152,7 @@ protected:
     const int tile_keys;
     const bool has_content = scoring.scale != 0;  // without it, q and k are never read
     Buffer<float> k, q_columns;
-    int64_t sequence = 0, head = 0, part = 0;
+    int64_t part = 0;
     int lead = 0, seen_by_all = 0;
 };
 
@@ -160,7 +161,7 @@ class ScoresBackward : public Scores {
 public:
     ScoresBackward(const Scoring& scoring, const Plan& plan, const ScoringGradients& grads)
         : Scores(scoring, plan, true), grads(grads), q(MOST_QUERIES * pitch), dq_columns(pitch * MOST_QUERIES),
-          dk(scoring.relation.key_length * pitch) {}
+          extra(MOST_QUERIES * pitch), dk(scoring.relation.key_length * pitch) {}
 
     template <class Visit>
     INLINE void each_block(CurveTotals& totals, int64_t task, Visit visit) {
@@ -172,6 +173,9 @@ public:
             visit();
             columns_to_rows(dq_columns, block_rows(grads.q), query_count, size,
                             [&](int) { return splat(scoring.scale); });
+            for (int i = 0; has_extra && i < query_count; i++)
+                add_row(block_rows(grads.q)(i), extra + i * pitch, size, scoring.scale);
+            has_extra = false;
             if (pairs.keys.count > 256) pairs.flush_gradient(totals, task);
         });
         pairs.flush_gradient(totals, task);
@@ -187,6 +191,12 @@ public:
                 dk + offset, pitch, true, &upcoming);
     }
 
+    // Adds `weight` times a row to the gradient of one of the block's queries, which is then scaled.
+    INLINE void add_to_query(int query, const float* row, float weight) {
+        if (!has_extra) clear(extra, query_count * pitch), has_extra = true;
+        add_row(extra + query * pitch, row, size, weight);
+    }
+
     // Writes this task's sums for the keys. A later part adds to what the earlier ones wrote.
     void write_keys(const Floats& to, float* sums, float scale) const {
         Rows row = rows(to, pairs.keys);
@@ -195,13 +205,13 @@ public:
         for (int j = 0, count = pairs.keys.count; j < count; j++) {
             float *to_row = row(j), *from = sums + j * pitch;
             if (!part) trim_row(to_row, from, size, scale);
-            else for (int64_t c = 0; c < size; c += L)
-                store_first(to_row + c, load_first(to_row + c, size - c) + load(from + c) * scale, size - c);
+            else add_row(to_row, from, size, scale);
         }
     }
     void write_dk() const { write_keys(grads.k, dk, scoring.scale); }
 
 private:
     const ScoringGradients& grads;
-    Buffer<float> q, dq_columns, dk;
+    Buffer<float> q, dq_columns, extra, dk;
+    bool has_extra = false;
 };

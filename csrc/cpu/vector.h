@@ -26,14 +26,14 @@ INLINE vi counting(std::integer_sequence<int, I...>) { return vi{I...}; }
 INLINE vi lane_numbers() { return counting(std::make_integer_sequence<int, L>()); }
 
 // vmax(a, b) is b when either is NaN. The `first` forms touch only min(count, L) floats, and load zeros for the rest.
-// lookup<N> reads table[index mod N].
+// lanes_above has a bit for each lane. lookup<N> reads table[index mod N].
 #if FASTPOI_LANES == 16
 INLINE __mmask16 first_lanes(int64_t count) { return count >= L ? 0xffff : (1u << count) - 1; }
 INLINE vf load_first(const float* from, int64_t count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
 INLINE void store_first(float* to, vf x, int64_t count) { _mm512_mask_storeu_ps(to, first_lanes(count), x); }
 INLINE vf vsqrt(vf x) { return _mm512_maskz_sqrt_ps(0xffff, x); }
 INLINE vf vmax(vf a, vf b) { return _mm512_maskz_max_ps(0xffff, a, b); }
-INLINE bool any_above(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+INLINE uint32_t lanes_above(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 template <int N>
 INLINE vf lookup(const float* table, vi index) {
     if (N == 16) return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)index, load(table));
@@ -49,7 +49,7 @@ INLINE void store_first(float* to, vf x, int64_t count) {
 }
 INLINE vf vsqrt(vf x) { return _mm256_sqrt_ps(x); }
 INLINE vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }
-INLINE bool any_above(vf a, vf b) { return _mm256_movemask_ps((__m256)(a > b)); }
+INLINE uint32_t lanes_above(vf a, vf b) { return _mm256_movemask_ps((__m256)(a > b)); }
 template <int N>
 INLINE vf lookup(const float* table, vi index) {
     if constexpr (N == 8) return _mm256_permutevar8x32_ps(load(table), (__m256i)index);
@@ -66,8 +66,8 @@ INLINE void store_first(float* to, vf x, int64_t count) {
 }
 INLINE vf vsqrt(vf x) { return vf{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])}; }
 INLINE vf vmax(vf a, vf b) { return a > b ? a : b; }
-INLINE bool any_above(vf a, vf b) {
-    vi above = a > b;
+INLINE uint32_t lanes_above(vf a, vf b) {
+    vi above = (a > b) & vi{1, 2, 4, 8};
     return above[0] | above[1] | above[2] | above[3];
 }
 template <int N>
@@ -140,6 +140,10 @@ INLINE void trim_row(float* to, const float* from, int64_t count, float scale = 
     for (; c + L <= count; c += L) store(to + c, load(from + c) * scale);
     if (c < count) store_first(to + c, load(from + c) * scale, count - c);
 }
+INLINE void add_row(float* to, const float* from, int64_t count, float scale = 1) {
+    for (int64_t c = 0; c < count; c += L)
+        store_first(to + c, load_first(to + c, count - c) + load_first(from + c, count - c) * scale, count - c);
+}
 INLINE void clear(float* to, int64_t count) { std::memset(to, 0, sizeof(float) * count); }
 
 // A softmax's running maximum and sum, in base 2, for one vector of rows.
@@ -165,6 +169,11 @@ struct RunningSoftmax {
         }
         top = next, sum = sum * shrink + total;
         return shrink;
+    }
+
+    INLINE void join(const RunningSoftmax& other) {
+        vf next = vmax(top, other.top);
+        sum = sum * vexp2(top - next) + other.sum * vexp2(other.top - next), top = next;
     }
 
     INLINE float log2_sum(int lane) const { return top[lane] + std::log2(sum[lane]); }

@@ -41,7 +41,7 @@ class Ranker:
 
     @cached_property
     def catalogue(self) -> Catalogue:
-        return self.model.head.catalogue()
+        return self.model.catalogue()
 
     def _offering(self, min_visitors: int) -> Catalogue:
         if min_visitors <= 1:
@@ -49,7 +49,7 @@ class Ranker:
         if (served := self._served) is None or served[0] != min_visitors:
             served = self._served = (
                 min_visitors,
-                self.model.head.catalogue(self.model.corpus.poi_visitors >= min_visitors),
+                self.model.catalogue(self.model.corpus.poi_visitors >= min_visitors),
             )
         return served[1]
 

@@ -10,13 +10,23 @@ from fastpoi.errors import InputError
 from fastpoi.models.base import Recommender
 from fastpoi.models.bilstm import BiLSTMAttention
 from fastpoi.models.custom import EncoderModel
+from fastpoi.models.flashback import Flashback
+from fastpoi.models.geosan import GeoSAN
 from fastpoi.models.msan import MSAN
 from fastpoi.models.msan_plus import MSANPlus
+from fastpoi.models.sasrec import SASRec
+from fastpoi.models.stan import STAN
+from fastpoi.models.tisasrec import TiSASRec
 
 MODELS: dict[str, type[Recommender]] = {
     "msan-plus": MSANPlus,
     "msan": MSAN,
     "bilstm": BiLSTMAttention,
+    "sasrec": SASRec,
+    "tisasrec": TiSASRec,
+    "stan": STAN,
+    "geosan": GeoSAN,
+    "flashback": Flashback,
     "custom": EncoderModel,
 }
 

@@ -28,6 +28,7 @@ class Intention(NamedTuple):
 class Encoding(NamedTuple):
     hidden: Tensor  # [T, d]; in prediction only those that ask are read
     intention: Intention | None = None
+    table: Tensor | None = None  # the rows for the head's loss, if the model joins more columns to them
 
 
 class Recommender(nn.Module):
@@ -76,20 +77,25 @@ class Recommender(nn.Module):
     def bounds(self, checkins: int) -> dict[str, int]:
         """The most rows of each of a training batch's arrays whose length depends on the data."""
         pois, others = self.embedding.pois, len(self.embedding.weight) - self.embedding.pois
-        used = min(pois, checkins * (2 + self.config.negatives))
+        used = pois if self.head.full_softmax else min(pois, checkins * (2 + self.config.negatives))
         return self.head.bounds(checkins) | {"rows": used + min(others, 3 * used + 1)}
 
     def losses(self, batch: Batch, table: Tensor) -> dict[str, Tensor]:
         """Each task's loss, summed over the targets, and their weighted "total"."""
-        hidden, intention = self.encode(batch, table)
-        poi = self.head.loss(hidden, batch, table, None if intention is None else intention.shift)
+        hidden, intention, joined = self.encode(batch, table)
+        poi = self.head.loss(
+            hidden, batch, table if joined is None else joined, None if intention is None else intention.shift
+        )
         if intention is None:
             return {"total": poi, "poi": poi}
         category, weight = self.get_submodule("intention").loss(intention, batch), self.config.poi_loss_weight  # type: ignore[operator]
         return {"total": weight * poi + (1 - weight) * category, "poi": poi, "intention": category}
 
+    def catalogue(self, offered: np.ndarray | None = None) -> Catalogue:
+        return self.head.catalogue(offered)
+
     def predict(self, sequences: Sequences, batch: Batch, catalogue: Catalogue) -> Scores:
-        hidden, intention = self.encode(batch, catalogue.table)
+        hidden, intention, _ = self.encode(batch, catalogue.table)
         return self.head.predict(hidden, sequences, batch, catalogue, None if intention is None else intention.shift)
 
     def learned_curves(self) -> dict[str, Any]:
@@ -107,3 +113,8 @@ class Recommender(nn.Module):
         if generator is not None and self.config.poi_dropout:
             rows[torch.rand(len(rows), generator=generator).numpy() < self.config.poi_dropout, 0] = 0
         return rows
+
+    def user_rows(self, sequences: Sequences) -> np.ndarray:
+        """[T, 1] for a model whose extra rows start with its users'. One whom training has not seen gets row 0."""
+        trained = (self.corpus.training_counts[sequences.user] > 1) & (sequences.user >= 0)
+        return np.where(trained, self.embedding.first_extra_row + sequences.user, 0)[sequences.sequence, None]

@@ -97,13 +97,10 @@ class BiLSTMAttention(Recommender):
         groups, prefix_row, prefix_slot = _group(prefixes, depth[prefixes] + 1, -1)
         prefix_of = np.searchsorted(prefixes, np.arange(total))
         whole_slot = prefix_slot[prefix_of[ends]]
-        trained = (self.corpus.training_counts[sequences.user] > 1) & (sequences.user >= 0)
         return {
             "times": time_ids(sequences),
             "poi_rows": self.poi_rows(sequences, generator),
-            "user_rows": np.where(trained, self.embedding.first_extra_row + sequences.user, 0)[
-                sequences.sequence, None
-            ],
+            "user_rows": self.user_rows(sequences),
             "sessions": sessions,
             "prefixes": groups,
             "onwards_slot": session_slot[session] + depth,

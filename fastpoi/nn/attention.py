@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from fastpoi.nn.bias import RelationBias, has_coords
 from fastpoi.nn.functional import fusable_norm, linear
-from fastpoi.ops.attention import relation_attention
+from fastpoi.nn.tables import Tables
+from fastpoi.ops.attention import attention_weights, relation_attention
 from fastpoi.ops.curves import Curves
 from fastpoi.ops.dense import dense
 from fastpoi.ops.trajectory import Trajectory
@@ -85,18 +88,30 @@ class RelationAttention(nn.Module):
         query: Tensor | None = None,
         query_trajectory: Trajectory | None = None,
         curves: Curves | None = None,
-    ) -> Tensor:
+        attn_mask: Tensor | None = None,
+        tables: Tables | None = None,
+        need_weights: bool = False,
+        average_attn_weights: bool = True,
+    ) -> Any:
         """`x` is [B, n, d] or packed [total, d], and gives the keys and values. Padded rows come out zero.
 
-        `query` is `x` by default, and `query_trajectory` is `trajectory`. `curves` replace the module's own.
+        Args:
+            query, query_trajectory: `x` and `trajectory` by default.
+            curves: replace the module's own.
+            attn_mask: added to the scores, or bool and true where a pair is hidden. It is [n_q, n], [B, n_q, n],
+                [B * H, n_q, n], or broadcasts to [B, H, n_q, n].
+            tables: from IntervalTables.
+            need_weights: also return the weights before dropout: their mean over the heads [B, n_q, n], or without
+                `average_attn_weights` all of them. Packed sequences come out padded on the right.
         """
         own = trajectory if query_trajectory is None else query_trajectory
         x = clear_padding("x", x, trajectory, self.embed_dim)
         if query is not None or query_trajectory is not None:
             query = clear_padding("query", x if query is None else query, own, self.embed_dim)
         q, k, v = self.project(x, query)
-        mixed = self.mix(q, k, v, trajectory, query_trajectory, curves)
-        return clear_padding("the output", linear(mixed, self.out_proj), own, self.embed_dim)
+        mixed, weights = self.mix(q, k, v, trajectory, query_trajectory, curves, attn_mask, tables, need_weights)
+        out = clear_padding("the output", linear(mixed, self.out_proj), own, self.embed_dim)
+        return out if weights is None else (out, weights.mean(1) if average_attn_weights else weights)
 
     def project(self, x: Tensor, query: Tensor | None = None, norm: nn.Module | None = None) -> tuple[Tensor, ...]:
         """Queries, keys and values [..., H, d / H], of `x` and `query`, or of `norm(x)` alone."""
@@ -117,11 +132,28 @@ class RelationAttention(nn.Module):
         trajectory: Trajectory,
         query_trajectory: Trajectory | None = None,
         curves: Curves | None = None,
-    ) -> Tensor:
-        """The heads' outputs [..., d], before the output projection."""
+        attn_mask: Tensor | None = None,
+        tables: Tables | None = None,
+        need_weights: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The heads' outputs [..., d] before the output projection, and if needed their weights."""
         time, distance, daily = self.relation(trajectory, dense=False) if curves is None else curves
+        if tables is not None and not isinstance(tables, Tables):
+            raise TypeError(f"tables is a {type(tables).__name__}; pass what IntervalTables returns for the trajectory")
+        if tables is not None and tables.keys is not None and tables.values is not None:
+            k, v = k + tables.keys.view(k.shape).to(k.dtype), v + tables.values.view(v.shape).to(v.dtype)
         if not trajectory.is_packed:
             q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        dropout_p = self.dropout if self.training else 0.0
-        out = relation_attention(q, k, v, trajectory, time, distance, daily, query_trajectory, self.causal, dropout_p)
-        return (out if trajectory.is_packed else out.transpose(1, 2)).flatten(-2)
+        pairs = trajectory, time, distance, daily, query_trajectory, self.causal
+        mask, gaps = self._additive(attn_mask, trajectory.spans.shape[0]), None if tables is None else tables.gaps
+        out = relation_attention(q, k, v, *pairs, self.dropout if self.training else 0.0, attn_mask=mask, tables=gaps)
+        weights = attention_weights(q, k, *pairs, attn_mask=mask, tables=gaps) if need_weights else None
+        return (out if trajectory.is_packed else out.transpose(1, 2)).flatten(-2), weights
+
+    def _additive(self, mask: Tensor | None, batch: int) -> Tensor | None:
+        if not isinstance(mask, Tensor):
+            return mask
+        mask = torch.where(mask, -torch.inf, 0.0) if mask.dtype == torch.bool else mask
+        if mask.dim() != 3:
+            return mask
+        return mask.unflatten(0, (batch, self.num_heads)) if mask.shape[0] == batch * self.num_heads else mask[:, None]

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from fastpoi.data.sequences import Sequences
 from fastpoi.nn.bias import has_coords
 from fastpoi.nn.embedding import POIEmbedding, as_array
-from fastpoi.ops.trajectory import DAY, DAY_SECONDS, SECOND, Trajectory
+from fastpoi.ops.trajectory import Trajectory
 
 # Names that end in "_rows" index the embedding's table.
 Batch = dict[str, Any]
@@ -44,9 +44,9 @@ def pack(
     With `targets`, `at` is the time of each. Without, it is that of the check-in to follow each sequence.
     """
     has_coords(trajectory)
-    planes, lengths = as_array(trajectory.planes[[DAY, SECOND]]).reshape(2, -1), as_array(trajectory.spans[:, 4])
+    lengths = as_array(trajectory.spans[:, 4])
     kept, offsets = np.flatnonzero(as_array(trajectory.mask)), np.append(0, np.cumsum(lengths))
-    time = planes[0, kept].astype(np.int64) * DAY_SECONDS + planes[1, kept].astype(np.int64)
+    time = as_array(trajectory.times).ravel()[kept]
 
     def per_slot(name: str, given: Any, spread: bool = False) -> np.ndarray:
         values = integers(name, given)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fastpoi.data.pairs import split_keys
-from fastpoi.nn.sampler import NegativeSampler
+from fastpoi.nn.sampler import NearestSampler, NegativeSampler
 
 
 class CandidateSampler:
@@ -18,6 +18,7 @@ class CandidateSampler:
     Args:
         coords, counts: NumPy arrays [P, 2] or None, and [P].
         visits: gives the pairs of user and item that are never drawn.
+        nearest: if not 0, draw among so many of the target's neighbours; by their counts unless `power` is 0.
         settings: NegativeSampler's.
     """
 
@@ -28,12 +29,13 @@ class CandidateSampler:
         num_negatives: int = 16,
         visits: Callable[[], tuple[np.ndarray, np.ndarray]] | None = None,
         exclude_anchor: bool = False,
+        nearest: int = 0,
         **settings: float,
     ) -> None:
         if num_negatives < 1:
             raise ValueError(f"num_negatives is {num_negatives}; pass 1 or more")
         self.coords, self.counts, self.num_negatives, self.visits = coords, counts, num_negatives, visits
-        self.exclude_anchor, self.settings = exclude_anchor, settings
+        self.exclude_anchor, self.nearest, self.settings = exclude_anchor or nearest > 0, nearest, settings
 
     @cached_property
     def _numbering(self) -> tuple[np.ndarray, np.ndarray]:
@@ -45,6 +47,10 @@ class CandidateSampler:
         (items, number), visits = self._numbering, self.visits() if self.visits else None
         visited = None if visits is None else (visits[0], number[visits[1]])
         coords = None if self.coords is None else self.coords[items]
+        if self.nearest:
+            return NearestSampler(
+                coords, self.counts[items] if self.settings.get("power") else None, self.nearest, visited
+            )
         return NegativeSampler(
             coords, self.counts[items], exclude_anchor=self.exclude_anchor, visited=visited, **self.settings
         )
@@ -65,7 +71,7 @@ class CandidateSampler:
         rows = slice(None) if possible.all() else possible
         ids = np.repeat(targets[:, None], 1 + count, 1)
         log_weights = np.zeros(ids.shape, np.float32)
-        own = torch.from_numpy(number[anchors[rows]])
+        own = torch.from_numpy(number[(targets if self.nearest else anchors)[rows]])
         drawn, weights = self.sampler(own, count, torch.from_numpy(users[rows]) if self.visits else None, generator)
         ids[rows, 1:], log_weights[rows, 1:] = items[drawn.numpy()], weights.numpy()
         log_weights[rows, 0] = self.sampler.log_weight(own, torch.from_numpy(number[targets[rows]])).numpy()

@@ -1,4 +1,4 @@
-"""Scores of POIs: a few sampled ones for training, all of them for ranking."""
+"""Scores of POIs: a few sampled ones, or all of them for the exact loss and for ranking."""
 
 from typing import Any
 
@@ -7,10 +7,19 @@ from torch import Tensor, nn
 
 from fastpoi.nn.bias import RelationBias
 from fastpoi.ops.bias import distance_bias
-from fastpoi.ops.catalogue import scan_catalogue
-from fastpoi.ops.curves import Curve
+from fastpoi.ops.catalogue import Distance, scan_catalogue
+from fastpoi.ops.cross_entropy import cross_entropy
 from fastpoi.ops.rows import row_scores
 from fastpoi.ops.trajectory import Trajectory, X, Z, require_degrees, unit_vectors
+
+
+def as_points(coords: Any) -> Tensor:
+    """[P, 2] degrees as unit vectors [3, P]: float32 bits in int32, which a module's `.half()` leaves alone."""
+    places = torch.as_tensor(coords, dtype=torch.float64)
+    if places.dim() != 2 or places.shape[1] != 2:
+        raise ValueError(f"coords has shape {list(places.shape)}; expected [P, 2]")
+    require_degrees(places)
+    return unit_vectors(places).float().view(torch.int32)
 
 
 class CatalogueScorer(nn.Module):
@@ -27,22 +36,17 @@ class CatalogueScorer(nn.Module):
         self, coords: Any = None, distance_knots: int = 16, distance_unit_km: float = 0.05, *, gain: float = 1.0
     ) -> None:
         super().__init__()
-        places = torch.zeros(0, 2) if coords is None else torch.as_tensor(coords, dtype=torch.float64)
-        if places.dim() != 2 or places.shape[1] != 2:
-            raise ValueError(f"coords has shape {list(places.shape)}; expected [P, 2]")
-        require_degrees(places)
+        self.register_buffer("points", as_points(torch.zeros(0, 2) if coords is None else coords), persistent=False)
         knots = 0 if coords is None else distance_knots
         self.relation = RelationBias(
             1,
             0,
             distance_knots=knots,
             distance_unit_km=distance_unit_km,
-            device=places.device,
+            device=self.points.device,
             gain=gain,
             cumulative=True,
         )
-        # Float32 bits in an integer buffer, which `.half()` leaves alone.
-        self.register_buffer("points", unit_vectors(places).float().view(torch.int32), persistent=False)
 
     def forward(
         self,
@@ -71,6 +75,45 @@ class CatalogueScorer(nn.Module):
         chosen = points.index_select(1, ids.flatten()).view(3, origins.shape[1], ids.shape[-1])
         return scores + distance_bias(curve, origins[..., None], chosen).view(ids.shape)
 
+    def cross_entropy(
+        self,
+        query: Tensor,
+        table: Tensor,
+        targets: Tensor,
+        bias: Tensor | None = None,
+        anchors: Tensor | None = None,
+        *,
+        weights: Tensor | None = None,
+    ) -> Tensor:
+        """The mean of the exact softmax loss over all POIs, for `query` [..., d] and `targets` [...].
+
+        A target of -1 is ignored, whatever its query and anchor hold. A bias of -inf leaves a POI out.
+        With `weights` [...], which get no gradient, it is the weighted sum.
+        """
+        if not isinstance(targets, Tensor) or targets.dtype != torch.int64:
+            raise TypeError(f"targets is {getattr(targets, 'dtype', type(targets).__name__)}; pass an int64 tensor")
+        for name, given in (("targets", targets), ("weights", weights)):
+            if given is not None and (
+                query.dim() < 1 or (given.shape, given.device) != (query.shape[:-1], query.device)
+            ):
+                raise ValueError(
+                    f"{name} is {list(given.shape)} on {given.device}; "
+                    f"query calls for {list(query.shape[:-1])} on {query.device}"
+                )
+        real = targets != -1
+        if anchors is not None and anchors.shape == (*targets.shape, 2):
+            anchors = anchors.where(real[..., None], 0)
+        distance, real, targets = self.distance(anchors, targets.shape), real.flatten(), targets.flatten()
+        query = query.reshape(real.shape[0], query.shape[-1])
+        weights = real.double() / real.sum().clamp(min=1) if weights is None else weights.flatten().where(real, 0)
+        if not query.is_cpu or torch.compiler.is_compiling():  # where no size may depend on values
+            spare = 0 if bias is None else bias.argmax()  # a POI that is not left out
+            query, targets = query.where(real[:, None], 0), targets.where(real, spare)
+        elif not real.all():
+            distance = None if distance is None else (distance[0], distance[1][:, real], distance[2])
+            query, targets, weights = query[real], targets[real], weights[real]
+        return cross_entropy(query, table, targets, weights, bias, distance)
+
     def topk(
         self,
         query: Tensor,
@@ -98,7 +141,7 @@ class CatalogueScorer(nn.Module):
         counts = scan_catalogue(query, table, bias, distance, exclude, targets=targets).counts
         return counts if exclude is None else counts.masked_fill((exclude == targets[:, None]).any(1), len(table))
 
-    def distance(self, anchors: Tensor | None, shape: torch.Size) -> tuple[Curve, Tensor, Tensor] | None:
+    def distance(self, anchors: Tensor | None, shape: torch.Size) -> Distance | None:
         """The curve, and the anchors and POIs as unit vectors [3, R] and [3, P]; None without a curve."""
         curve = self.relation(dense=False).distance
         if (curve is None) != (anchors is None):

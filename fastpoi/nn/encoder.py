@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch.nn import functional
 from fastpoi.nn.attention import RelationAttention, clear_padding
 from fastpoi.nn.bias import RelationBias
 from fastpoi.nn.functional import is_plain, linear
+from fastpoi.nn.tables import Tables
 from fastpoi.ops.curves import Curves
 from fastpoi.ops.trajectory import Trajectory
 
@@ -81,23 +83,40 @@ class IntervalEncoderLayer(nn.Module):
             setattr(made, name, copy.deepcopy(getattr(module, name)))
         return made.train(module.training)
 
-    def forward(self, x: Tensor, trajectory: Trajectory, *, curves: Curves | None = None) -> Tensor:
-        """`x` is [B, n, d] or packed [total, d]; padded rows come out zero. `curves` replace the layer's own."""
-        x = self.attend(clear_padding("x", x, trajectory, self.embed_dim), trajectory, curves)
+    def forward(
+        self,
+        x: Tensor,
+        trajectory: Trajectory,
+        *,
+        curves: Curves | None = None,
+        attn_mask: Tensor | None = None,
+        tables: Tables | None = None,
+        need_weights: bool = False,
+        average_attn_weights: bool = True,
+    ) -> Any:
+        """`x` is [B, n, d] or packed [total, d]; padded rows come out zero. The options are RelationAttention's."""
+        options: dict[str, Any] = {"curves": curves, "attn_mask": attn_mask, "tables": tables}
+        options = {name: given for name, given in options.items() if given is not None}
+        x, weights = self.attend(clear_padding("x", x, trajectory, self.embed_dim), trajectory, need_weights, **options)
         x = linear(self.expand(x), self.linear2, dropout=self.dropout2, residual=x)
-        return clear_padding("the output", x if self.norm_first else self.norm2(x), trajectory, self.embed_dim)
+        out = clear_padding("the output", x if self.norm_first else self.norm2(x), trajectory, self.embed_dim)
+        return out if weights is None else (out, weights.mean(1) if average_attn_weights else weights)
 
-    def attend(self, x: Tensor, trajectory: Trajectory, curves: Curves | None = None) -> Tensor:
-        """The attention block, with its residual and its norm."""
-        attention, norm = self.self_attn, self.norm1 if self.norm_first else None
+    def attend(
+        self, x: Tensor, trajectory: Trajectory, need_weights: bool = False, **options: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """The attention block, with its residual and its norm, and if needed each head's weights."""
+        attention, norm, weights = self.self_attn, self.norm1 if self.norm_first else None, None
         if is_plain(attention, RelationAttention):
             q, k, v = attention.project(x, norm=norm)
-            mixed = attention.mix(q, k, v, trajectory, curves=curves)
+            mixed, weights = attention.mix(q, k, v, trajectory, need_weights=need_weights, **options)
             x = linear(mixed, attention.out_proj, dropout=self.dropout1, residual=x)
         else:
-            given = {} if curves is None else {"curves": curves}
-            x = x + self.dropout1(attention(x if norm is None else norm(x), trajectory, **given))
-        return x if self.norm_first else self.norm1(x)
+            options |= {"need_weights": True, "average_attn_weights": False} if need_weights else {}
+            mixed = attention(x if norm is None else norm(x), trajectory, **options)
+            mixed, weights = mixed if need_weights else (mixed, None)
+            x = x + self.dropout1(mixed)
+        return x if self.norm_first else self.norm1(x), weights
 
     def expand(self, x: Tensor) -> Tensor:
         """The feed-forward network's hidden layer."""

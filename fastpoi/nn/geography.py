@@ -1,4 +1,4 @@
-"""GeoSAN's geography encoder (Lian et al., KDD 2020)."""
+"""A geography encoder after GeoSAN's (Lian et al., KDD 2020)."""
 
 import math
 
@@ -47,9 +47,19 @@ class GeographyEncoder(nn.Module):
     Args:
         level: the map's zoom level. Tiles of level 17 are 306 m wide at the equator.
         gram: digits in an n-gram.
+        norm_first, dropout: the layers'. GeoSAN's are False and 0.5. Places of one tile share their dropout.
     """
 
-    def __init__(self, embed_dim: int, level: int = 17, gram: int = 6, num_layers: int = 2) -> None:
+    def __init__(
+        self,
+        embed_dim: int,
+        level: int = 17,
+        gram: int = 6,
+        num_layers: int = 2,
+        *,
+        norm_first: bool = True,
+        dropout: float = 0.0,
+    ) -> None:
         super().__init__()
         if not (1 <= gram <= min(level, 10) and level <= MAX_LEVEL and num_layers >= 1):
             raise ValueError(
@@ -59,13 +69,14 @@ class GeographyEncoder(nn.Module):
         self.level, self.gram = level, gram
         self.grams = nn.Parameter(torch.randn(4**gram, embed_dim) * embed_dim**-0.5)
         self.positions = nn.Parameter(torch.randn(level - gram + 1, embed_dim) * embed_dim**-0.5)
+        self.dropout = nn.Dropout(dropout)
         self.layers = nn.ModuleList(
             IntervalEncoderLayer(
                 embed_dim,
                 1,
                 embed_dim,
-                0.0,
-                norm_first=True,
+                dropout,
+                norm_first=norm_first,
                 causal=False,
                 relation=RelationBias(1, 0, distance_knots=0),
             )
@@ -92,7 +103,7 @@ class GeographyEncoder(nn.Module):
         position = torch.arange(count, device=tiles.device)
         grams = (tiles[:, None] >> (2 * (count - 1 - position))) & (4**self.gram - 1)
         ids = torch.stack([grams, (position + 4**self.gram).expand_as(grams)], -1)
-        x = row_sums(torch.cat([self.grams, self.positions]), ids.flatten(0, 1))
+        x = self.dropout(row_sums(torch.cat([self.grams, self.positions]), ids.flatten(0, 1)))
         offsets = torch.arange(tiles.shape[0] + 1, device=tiles.device) * count
         unordered = Trajectory.packed(torch.zeros_like(grams).flatten(), None, offsets, count)
         *others, last = self.layers
@@ -103,10 +114,12 @@ class GeographyEncoder(nn.Module):
             is_plain(last, IntervalEncoderLayer)
             and is_plain(last.linear2, nn.Linear)
             and is_plain(last.dropout2, nn.Dropout)
+            and last.norm_first
+            and not (last.dropout2.training and last.dropout2.p)  # type: ignore[union-attr]
         ):
             return row_sums(last(x, unordered), pool) / count
         # The mean commutes with the last layer's final linear map, which then runs once a tile, not once a gram.
         assert isinstance(last, IntervalEncoderLayer)
-        x = last.attend(x, unordered)
+        x, _ = last.attend(x, unordered)
         hidden, x = row_sums(last.expand(x), pool) / count, row_sums(x, pool) / count
-        return linear(hidden, last.linear2, dropout=last.dropout2, residual=x)
+        return linear(hidden, last.linear2, residual=x)

@@ -15,7 +15,7 @@ from fastpoi.nn.candidates import CandidateSampler
 from fastpoi.nn.catalogue import CatalogueScorer
 from fastpoi.nn.embedding import CELL_LEVELS, POIEmbedding, as_array, cell
 from fastpoi.nn.functional import linear, row_sums
-from fastpoi.nn.losses import BinaryCrossEntropyLoss, SampledSoftmaxLoss
+from fastpoi.nn.losses import BinaryCrossEntropyLoss, ImportanceWeightedLoss, SampledSoftmaxLoss
 from fastpoi.nn.returns import ReturnHead
 from fastpoi.nn.scores import NO_KEYS, Catalogue, Scores
 from fastpoi.ops.operator import uncompiled
@@ -34,6 +34,7 @@ class CatalogueHead(nn.Module):
     Args:
         sampler: by default 16 negatives, by popularity and by distance from the current POI.
         criterion: one of fastpoi's losses, with reduction="none"; by default sampled softmax.
+        full_softmax: learn from the exact softmax over all POIs that training has seen, with no sampler or criterion.
         distance: add a learned curve of the distance from the current POI.
         project: pass the hidden state through a layer norm and a linear layer.
         curve_gain, vector_gain: the curves, and the POIs' vectors, are so many times their parameters.
@@ -47,6 +48,7 @@ class CatalogueHead(nn.Module):
         *,
         sampler: CandidateSampler | None = None,
         criterion: nn.Module | None = None,
+        full_softmax: bool = False,
         distance: bool = True,
         project: bool = True,
         curve_gain: float = 1.0,
@@ -56,7 +58,7 @@ class CatalogueHead(nn.Module):
         self.embedding, self.embed_dim, self.vector_gain = embedding, embedding.weight.shape[1], vector_gain
         self.sampler = CandidateSampler(embedding.coords, embedding.counts) if sampler is None else sampler
         self.criterion = SampledSoftmaxLoss("none") if criterion is None else criterion
-        self.distance = distance and embedding.has_coords
+        self.full_softmax, self.distance = full_softmax, distance and embedding.has_coords
         self.scorer = CatalogueScorer(embedding.coords.copy() if self.distance else None, gain=curve_gain)
         self.norm = nn.LayerNorm(self.embed_dim) if project else None
         self.output = nn.Linear(self.embed_dim, self.embed_dim) if project else None
@@ -126,14 +128,17 @@ class CatalogueHead(nn.Module):
             return scores.dense()
         return scores.catalogue.tensor(scores.of(self._listed("candidates", candidates, len(scores.query))))
 
-    def catalogue(self, offered: Any = None) -> Catalogue:
-        """The POIs' vectors for the current weights. `offered` [P] marks those that `topk` may choose."""
+    def catalogue(self, offered: Any = None, joined: Tensor | None = None) -> Catalogue:
+        """The POIs' vectors for the current weights. `offered` [P] marks those that `topk` may choose.
+
+        `joined` has more columns for each row of the embedding's table.
+        """
         if offered is not None and ((offered := as_array(offered)).dtype, offered.shape) != (
             bool,
             (self.embedding.pois,),
         ):
             raise ValueError(f"offered is {offered.dtype} {list(offered.shape)}; expected bool [{self.embedding.pois}]")
-        return Catalogue(self.embedding, self.scorer, self.prior, offered)
+        return Catalogue(self.embedding, self.scorer, self.prior, offered, joined)
 
     def prepare(self, sequences: Sequences, generator: torch.Generator | None = None) -> Batch:
         """Arrays for `predict`, or with a generator for `loss`."""
@@ -144,6 +149,8 @@ class CatalogueHead(nn.Module):
     def bounds(self, checkins: int) -> dict[str, int]:
         """The most rows of each of a training batch's arrays whose length depends on the data."""
         bounds = dict.fromkeys(("asking", "candidates", "log_weights", "counted", "anchors"), checkins)
+        if self.full_softmax:
+            return bounds
         if not self.embedding.composed:
             return bounds | {"candidate_rows": checkins}
         distinct = min(self.embedding.pois, 1 + checkins * (1 + self.sampler.num_negatives))
@@ -151,13 +158,25 @@ class CatalogueHead(nn.Module):
 
     def loss(self, hidden: Tensor, batch: Batch, table: Tensor, shift: Tensor | None = None) -> Tensor:
         """The sum over the targets, for packed `hidden` [T, d]. `shift` [T, d] is added to the query."""
-        ids, log_weights, rows = batch["candidates"], batch["log_weights"], batch["candidate_rows"]
+        query, ids, rows = self._query(hidden, batch, shift), batch["candidates"], batch["candidate_rows"]
+        if self.full_softmax:
+            bias = batch["unseen"] if self.prior is None else batch["unseen"] + self.prior
+            weights = batch["counted"] * (batch["weights"][batch["asking"]] if "weights" in batch else 1)
+            return self.scorer.cross_entropy(
+                query, row_sums(table, rows), ids[:, 0], bias, batch.get("anchors"), weights=weights
+            )
         if self.embedding.composed:
             table, rows = row_sums(table, rows), batch["candidate_index"]
-        scores = self.scorer(self._query(hidden, batch, shift), table, ids, self.prior, batch.get("anchors"), rows=rows)
+        return self.compare(self.scorer(query, table, ids, self.prior, batch.get("anchors"), rows=rows), batch)
+
+    def compare(self, scores: Tensor, batch: Batch) -> Tensor:
+        """That sum, from any `scores` of the batch's "candidates": each target, and then its negatives."""
+        ids, log_weights = batch["candidates"], batch["log_weights"]
         correction: tuple[Tensor, ...] = ()
         if isinstance(self.criterion, SampledSoftmaxLoss):
             correction = log_weights[:, 0], log_weights[:, 1:], ids[:, 1:] == ids[:, :1]
+        elif isinstance(self.criterion, ImportanceWeightedLoss):
+            correction = (log_weights[:, 1:],)
         elif isinstance(self.criterion, BinaryCrossEntropyLoss):
             # The odds of one positive among k negatives. Without them the first epochs only push all scores down.
             scores = scores - math.log(ids.shape[1] - 1)
@@ -172,12 +191,17 @@ class CatalogueHead(nn.Module):
 
     def _candidates(self, sequences: Sequences, wanted: np.ndarray, generator: torch.Generator) -> Batch:
         asking = np.flatnonzero(wanted)
-        users = sequences.user[sequences.sequence[asking]]
-        ids, log_weights, counted = self.sampler.draw(sequences.poi[asking], sequences.target[asking], users, generator)
-        batch = {"asking": asking, "candidates": ids, "log_weights": log_weights, "counted": counted}
-        batch["real"] = sequences.target >= 0
+        batch, targets = {"asking": asking, "real": sequences.target >= 0}, sequences.target[asking]
         if self.distance:
             batch["anchors"] = sequences.coords[asking]
+        if self.full_softmax:
+            unseen = np.where(self.embedding.trained, 0, -np.inf).astype(np.float32)
+            unseen[targets] = 0
+            every = {"unseen": unseen, "candidate_rows": self.embedding.parts.astype(np.int64)}
+            return batch | every | {"candidates": targets[:, None], "counted": np.ones(len(asking), bool)}
+        users = sequences.user[sequences.sequence[asking]]
+        ids, log_weights, counted = self.sampler.draw(sequences.poi[asking], targets, users, generator)
+        batch |= {"candidates": ids, "log_weights": log_weights, "counted": counted}
         if not self.embedding.composed:
             return batch | {"candidate_rows": ids + 1}
         distinct, (index,) = renumber(self.embedding.pois, ids)
@@ -246,7 +270,7 @@ class NextPOIHead(CatalogueHead):
         features: add vectors of the hour and of the history so far to `hidden`. Leave them out if the model reads them.
         embedding: a POIEmbedding of those POIs to use, such as the one that makes the model's inputs.
         curve_gain, vector_gain: the defaults let one Adam at 1e-3 to 5e-3 train all parts at their own pace.
-        options: CatalogueHead's `sampler` and `distance`.
+        options: CatalogueHead's `sampler`, `full_softmax` and `distance`.
     """
 
     def __init__(

@@ -73,6 +73,33 @@ class BPRMaxLoss(_SampledLoss):
         return ranking + self.regularization * (log_share.exp() * negatives.square()).sum(-1)
 
 
+class ImportanceWeightedLoss(_SampledLoss):
+    """-log sigmoid(positive) - sum(w * log(1 - sigmoid(negatives))), w = softmax(negatives / temperature - log_weight).
+
+    GeoSAN's loss (Lian et al., KDD 2020). As in its authors' code, gradients also pass through w.
+    """
+
+    def __init__(self, temperature: float = 1.0, reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        if not temperature > 0:
+            raise ValueError(f"temperature is {temperature}; pass a positive number")
+        self.temperature = temperature
+
+    def forward(  # type: ignore[override]
+        self, positive: Tensor, negatives: Tensor, negative_log_weight: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        """`negative_log_weight` is the sampler's."""
+        if negative_log_weight.shape != negatives.shape:
+            raise ValueError(
+                f"negative_log_weight is {list(negative_log_weight.shape)}; expected {list(negatives.shape)}"
+            )
+        log_weight = self._clear(positive, negative_log_weight, mask)[1]
+        positive, negatives = self._clear(positive, negatives, mask)
+        shares = (negatives / self.temperature - log_weight).softmax(-1)
+        losses = functional.softplus(-positive[..., 0]) + (shares * functional.softplus(negatives)).sum(-1)
+        return self._reduce(losses, mask)
+
+
 class SampledSoftmaxLoss(_SampledLoss):
     """Cross-entropy among the positive and its negatives, corrected so that it learns the full softmax.
 

@@ -16,6 +16,8 @@ from fastpoi.ops.trajectory import require_degrees, unit_vectors
 
 MAX_IDS = 2**31 - 2
 MAX_DRAWS = 2**31
+MAX_NEIGHBOURS = 20_000
+_NEVER = -math.inf  # the count that marks an excluded id
 _STATE = ("coords", "counts", "visited", "settings")
 
 
@@ -56,7 +58,10 @@ class NegativeSampler(nn.Module):
         counts: [P] visits.
         exclude_anchor: never draw the anchor itself.
         visited: (user_ids, poi_ids). A call with `users` never draws a user's own POIs.
+        exclude: ids that are never drawn, such as padding. Their counts are not read, and they may be anchors.
     """
+
+    _neighbours = 0
 
     def __init__(
         self,
@@ -67,22 +72,34 @@ class NegativeSampler(nn.Module):
         decay_km: float = 1.0,
         exclude_anchor: bool = False,
         visited: tuple[Any, Any] | None = None,
+        *,
+        exclude: Any = None,
     ) -> None:
         super().__init__()
         # Plain attributes, not buffers: `.half()` would round those, and DistributedDataParallel broadcast them.
         self.counts = _tensor(counts, torch.float64)
+        never = (
+            _ids("exclude", torch.as_tensor(exclude))
+            if exclude is not None and torch.as_tensor(exclude).numel()
+            else np.zeros(0, int)
+        )
+        if self.counts.dim() == 1:
+            if ((never < 0) | (never >= len(self.counts))).any():
+                raise ValueError(f"exclude has an id outside 0 to {len(self.counts) - 1}")
+            self.counts[self.counts == _NEVER] = torch.nan  # refused below
+            self.counts[never] = _NEVER
         self.coords = torch.zeros(0, 2, dtype=torch.float64) if coords is None else _tensor(coords, torch.float64)
         self.visited = _visit_keys(visited, self.counts.numel())
-        settings = [popularity_weight, power, decay_km, exclude_anchor, visited is not None]
+        settings = [popularity_weight, power, decay_km, exclude_anchor, visited is not None, self._neighbours]
         self.settings = torch.tensor(settings, dtype=torch.float64, device="cpu")
         self._build()
 
     def _build(self) -> None:
-        popularity_weight, power, decay_km, exclude_anchor, self._knows_visits = self.settings.tolist()
+        popularity_weight, power, decay_km, exclude_anchor, self._knows_visits, *neighbours = self.settings.tolist()
         counts, coords = self.counts, self.coords
         if counts.dim() != 1 or not 1 <= len(counts) <= MAX_IDS:
             raise ValueError(f"counts has shape {list(counts.shape)}; expected [P], with 1 <= P < 2**31 - 1")
-        if not (counts.isfinite() & (counts >= 0)).all():
+        if not ((counts.isfinite() & (counts >= 0)) | (counts == _NEVER)).all():
             raise ValueError("counts has a value that is negative or not finite")
         if not 0 <= popularity_weight <= 1:
             raise ValueError(f"popularity_weight is {popularity_weight}; it must be from 0 to 1")
@@ -90,7 +107,7 @@ class NegativeSampler(nn.Module):
             raise ValueError(f"power is {power}; it must be at least 0")
         if not 1e-6 <= decay_km < math.inf:
             raise ValueError(f"decay_km is {decay_km}; it must be finite and at least 1e-6")
-        if coords.shape != (len(counts), 2) and (coords.numel() or popularity_weight < 1):
+        if coords.shape != (len(counts), 2) and (coords.numel() or popularity_weight < 1 or any(neighbours)):
             raise ValueError(f"coords has shape {list(coords.shape)}; counts calls for {[len(counts), 2]}")
         require_degrees(coords)
         self._native = _C.Sampler(
@@ -101,6 +118,7 @@ class NegativeSampler(nn.Module):
             decay_km,
             bool(exclude_anchor),
             self.visited.numpy(),
+            int(sum(neighbours)),
             torch.get_num_threads(),
         )
 
@@ -174,3 +192,34 @@ class NegativeSampler(nn.Module):
     def extra_repr(self) -> str:
         popularity_weight, power, decay_km, *_ = self.settings.tolist()
         return f"{len(self.counts)} POIs, {popularity_weight=}, {power=}, {decay_km=}"
+
+
+class NearestSampler(NegativeSampler):
+    """GeoSAN's sampler: exact draws among the anchor's nearest other POIs, uniformly or by log(1 + count).
+
+    Its calls are NegativeSampler's. Its memory is linear in P; building it takes time in P times `neighbours`.
+
+    Args:
+        counts: [P] visits, or None for uniform draws.
+        neighbours: counted among the POIs that are not in `exclude`. Equally far POIs are taken in a fixed order.
+    """
+
+    def __init__(
+        self,
+        coords: Any,
+        counts: Any = None,
+        neighbours: int = 2000,
+        visited: tuple[Any, Any] | None = None,
+        *,
+        exclude: Any = None,
+    ) -> None:
+        if not isinstance(neighbours, int | np.integer) or not 1 <= neighbours <= MAX_NEIGHBOURS:
+            raise ValueError(f"neighbours is {neighbours!r}; pass a whole number from 1 to {MAX_NEIGHBOURS:,}")
+        if coords is None:
+            raise ValueError("coords is None, but neighbours are found by distance; pass [P, 2] degrees")
+        self._neighbours = neighbours
+        weights = torch.ones(len(coords)) if counts is None else _tensor(counts, torch.float64).log1p()
+        super().__init__(coords, weights, 1.0, exclude_anchor=True, visited=visited, exclude=exclude)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.counts)} POIs, neighbours={int(self.settings[5])}"

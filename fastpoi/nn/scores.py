@@ -4,8 +4,9 @@ Lists of POIs for the sequences are sorted `pair_keys` of sequence and POI. A PO
 catalogue, and only a return head can score it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from fastpoi.data.pairs import find, pair_keys, ragged, split_keys
 from fastpoi.nn.catalogue import CatalogueScorer
 from fastpoi.nn.embedding import POIEmbedding
-from fastpoi.ops.catalogue import Scan, scan_catalogue, score_catalogue
+from fastpoi.ops.catalogue import Scan, scan_catalogue, scan_scores, score_catalogue
 from fastpoi.ops.curves import Curve
 
 NO_KEYS = np.zeros(0, np.int64)
@@ -36,9 +37,15 @@ class Catalogue:
 
     @torch.no_grad()
     def __init__(
-        self, embedding: POIEmbedding, scorer: CatalogueScorer, prior: Tensor | None, offered: np.ndarray | None = None
+        self,
+        embedding: POIEmbedding,
+        scorer: CatalogueScorer,
+        prior: Tensor | None,
+        offered: np.ndarray | None = None,
+        joined: Tensor | None = None,
     ) -> None:
         self.embedding, self.scorer, self.prior, self.table = embedding, scorer, prior, embedding.filled()
+        self._scored = self.table if joined is None else torch.cat([self.table, joined], 1)
         self.offered = np.ones(embedding.pois, bool) if offered is None else offered
         halves = [None] if self.offered.all() else [np.flatnonzero(self.offered), np.flatnonzero(~self.offered)]
         self.parts = [self._part(pois) for pois in halves]
@@ -47,9 +54,10 @@ class Catalogue:
         index = slice(None) if pois is None else self.tensor(pois)
         points = self.scorer.points.view(torch.float32)
         prior = None if self.prior is None else self.prior[index]
-        return _Part(
-            pois, self.embedding.vectors(self.table, pois), prior, points[:, index] if points.numel() else points
-        )
+        return _Part(pois, self.vectors(pois), prior, points[:, index] if points.numel() else points)
+
+    def vectors(self, pois: np.ndarray | None) -> Tensor:
+        return self.embedding.vectors(self._scored, pois)
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.table.device)
@@ -169,13 +177,15 @@ class Scores:
                 continue
             index = np.where(poi < len(part.vectors), poi, -1) if part.pois is None else find(part.pois, poi)
             exclude = self.catalogue.tensor(ragged(row[index >= 0], index[index >= 0], rows, -1))
-            arguments = self.query, part.vectors, part.prior, self._distance(part), exclude
-            scan = scan_catalogue(
-                *arguments, k=0 if number else min(k, len(part.vectors)), logsumexp=normalised, targets=targets
+            scan = self._reduce(
+                part, exclude, k=0 if number else min(k, len(part.vectors)), logsumexp=normalised, targets=targets
             )
             found = found if number else scan
             total = np.logaddexp(total, scan.logsumexp.cpu().numpy()) if normalised else total
         return found, total
+
+    def _reduce(self, part: _Part, exclude: Tensor, **wanted: Any) -> Scan:
+        return scan_catalogue(self.query, part.vectors, part.prior, self._distance(part), exclude, **wanted)
 
     def _normalise(self, total: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """From the log-sum-exp of the new POIs: what turns a raw score into a final one, and the own POIs' scores."""
@@ -192,7 +202,7 @@ class Scores:
         """The raw scores of POIs [B, C]."""
         catalogue, (distinct, index) = self.catalogue, np.unique(pois, return_inverse=True)
         vectors, rows = (
-            catalogue.embedding.vectors(catalogue.table, distinct),
+            catalogue.vectors(distinct),
             catalogue.tensor(index.reshape(pois.shape)),
         )
         scores = catalogue.scorer(self.query, vectors, catalogue.tensor(pois), catalogue.prior, self.anchors, rows=rows)
@@ -203,3 +213,25 @@ class Scores:
             return np.zeros(0, np.float32)
         pois = ragged(*split_keys(keys), len(self.query), -1)
         return self._score(np.maximum(pois, 0))[pois >= 0]
+
+
+@dataclass
+class DenseScores(Scores):
+    """Raw scores that are not inner products. `score(rows, vectors, pois)` gives those of a few rows."""
+
+    score: Callable[[slice, Tensor, Tensor | None], Tensor] = field(kw_only=True)
+
+    def dense(self) -> Tensor:
+        return self.score(slice(None), self.catalogue.parts[0].vectors, None)
+
+    def _reduce(self, part: _Part, exclude: Tensor, **wanted: Any) -> Scan:
+        pois, shape = (
+            None if part.pois is None else self.catalogue.tensor(part.pois),
+            (len(self.query), len(part.vectors)),
+        )
+        return scan_scores(lambda rows: self.score(rows, part.vectors, pois), shape, exclude, **wanted)
+
+    def _score(self, pois: np.ndarray) -> np.ndarray:
+        distinct, index = np.unique(pois, return_inverse=True)
+        scores = self.score(slice(None), self.catalogue.vectors(distinct), self.catalogue.tensor(distinct))
+        return np.take_along_axis(scores.float().cpu().numpy(), index.reshape(pois.shape), 1)

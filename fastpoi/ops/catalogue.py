@@ -1,5 +1,6 @@
 """Scores of every POI, reduced tile by tile, so that memory does not grow with rows times POIs."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -24,17 +25,37 @@ class Scan(NamedTuple):
     counts: Tensor  # [R]: POIs that do not score below the row's threshold, or below its target
 
 
-class Catalogue(NamedTuple):
+Distance = tuple[Curve, Tensor, Tensor]  # a one-row curve, and anchors [3, R] and points [3, P] as unit vectors
+
+
+class Scorer(NamedTuple):
+    """What makes the scores, checked and in one dtype."""
+
     query: Tensor
     table: Tensor
     bias: Tensor | None
     anchors: Tensor | None
     points: Tensor | None
     curve: Tensor | None
+    unit: float
+
+    def arguments(self, rows: slice = slice(None)) -> tuple[Tensor, Tensor, Tensor | None, Distance | None]:
+        """Those of `score_catalogue`, for some rows."""
+        if self.curve is None or self.anchors is None or self.points is None:
+            return self.query[rows], self.table, self.bias, None
+        return (
+            self.query[rows],
+            self.table,
+            self.bias,
+            (Curve(self.curve, self.unit), self.anchors[:, rows], self.points),
+        )
+
+
+class Catalogue(NamedTuple):
+    scorer: Scorer
     thresholds: Tensor | None
     exclude: Tensor | None
     targets: Tensor | None
-    unit: float
     k: int
     logsumexp: bool
     backend: str
@@ -44,7 +65,7 @@ def scan_catalogue(
     query: Tensor,
     table: Tensor,
     bias: Tensor | None = None,
-    distance: tuple[Curve, Tensor, Tensor] | None = None,
+    distance: Distance | None = None,
     exclude: Tensor | None = None,
     *,
     k: int = 0,
@@ -56,17 +77,35 @@ def scan_catalogue(
 
     Args:
         query, table, bias: [R, d], [P, d] and [P].
-        distance: a one-row curve, with anchors [3, R] and points [3, P] as unit vectors.
         exclude: [R, E] ids that score -inf for a row, padded with -1.
         targets, thresholds: [R] ids or scores to count against; at most one of them.
     """
+    with torch.no_grad():
+        scorer = check_scorer(query, table, bias, distance, exclude, targets, thresholds)
+        thresholds = None if thresholds is None else thresholds.to(scorer.table.dtype)
+        if not 0 <= k <= table.shape[0]:
+            raise ValueError(f"k is {k} for {table.shape[0]} POIs; there must be no fewer POIs than k")
+        if targets is not None and thresholds is not None:
+            raise ValueError("targets and thresholds are both given; pass one")
+        backend = choose_backend("auto", table.device, scorer.table.dtype)
+        return Scan(*_scan(Catalogue(scorer, thresholds, exclude, targets, k, logsumexp, backend)))
+
+
+def check_scorer(
+    query: Tensor,
+    table: Tensor,
+    bias: Tensor | None,
+    distance: Distance | None,
+    exclude: Tensor | None = None,
+    targets: Tensor | None = None,
+    thresholds: Tensor | None = None,
+) -> Scorer:
+    """Check the shapes, devices and dtypes of the arguments of `scan_catalogue`."""
     if query.dim() != 2 or table.dim() != 2 or query.shape[1] != table.shape[1] or not query.shape[1]:
         raise ValueError(f"query is {list(query.shape)} and table {list(table.shape)}; expected [R, d] and [P, d]")
     rows, pois = query.shape[0], table.shape[0]
-    if not 1 <= pois <= MAX_POIS or not 0 <= k <= pois:
-        raise ValueError(f"k is {k} for {pois} POIs; there must be 1 to 2**31 - 1 POIs, and no fewer than k")
-    if targets is not None and thresholds is not None:
-        raise ValueError("targets and thresholds are both given; pass one")
+    if not 1 <= pois <= MAX_POIS:
+        raise ValueError(f"table has {pois} rows; there must be 1 to 2**31 - 1 POIs")
     curve, anchors, points = (None, None, None) if distance is None else distance
     if curve is not None:
         check_curve("distance", curve, table.device)
@@ -86,15 +125,14 @@ def scan_catalogue(
             raise TypeError(f"{name} is {given.dtype}; pass {'int64' if is_ids else 'a floating-point dtype'}")
     wide = torch.promote_types(torch.promote_types(query.dtype, table.dtype), torch.float32)
     values, unit = (None, 1.0) if curve is None else (curve.values[:1], float(curve.unit))
-    floats = [
-        None if x is None else x.detach().to(wide) for x in (query, table, bias, anchors, points, values, thresholds)
-    ]
-    backend = choose_backend("auto", table.device, wide)
-    return Scan(*_scan(Catalogue._make([*floats, exclude, targets, unit, k, logsumexp, backend])))
+    return Scorer._make(
+        [*(None if x is None else x.to(wide) for x in (query, table, bias, anchors, points, values)), unit]
+    )
 
 
 def _buffers(call: Catalogue) -> list[Tensor]:
-    query, rows, counting = call.query, call.query.shape[0], call.targets is not None or call.thresholds is not None
+    query, counting = call.scorer.query, call.targets is not None or call.thresholds is not None
+    rows = query.shape[0]
     return [
         query.new_empty(rows, call.k),
         query.new_empty(rows, call.k, dtype=torch.int64),
@@ -104,18 +142,21 @@ def _buffers(call: Catalogue) -> list[Tensor]:
 
 
 def _scan_kernel(call: Catalogue) -> list[Tensor]:
-    pois = len(call.table)
+    pois = len(call.scorer.table)
     for name, ids, least in (("exclude", call.exclude, -1), ("targets", call.targets, 0)):
         if ids is not None:
             require((ids >= least) & (ids < pois), f"{name} has an id outside {least} to {pois - 1}")
+    if call.backend == "reference":
+        with use_backend("reference"):
+            options = call.exclude, call.k, call.logsumexp, call.targets, call.thresholds
+            shape = len(call.scorer.query), pois
+            return list(scan_scores(lambda rows: score_catalogue(*call.scorer.arguments(rows)), shape, *options))
     found = Scan(*_buffers(call))
-    (_reference if call.backend == "reference" else launcher(call.backend, "catalogue", "scan_catalogue"))(call, found)
+    launcher(call.backend, "catalogue", "scan_catalogue")(call, found)
     return list(found)
 
 
-def score_catalogue(
-    query: Tensor, table: Tensor, bias: Tensor | None, distance: tuple[Curve, Tensor, Tensor] | None
-) -> Tensor:
+def score_catalogue(query: Tensor, table: Tensor, bias: Tensor | None, distance: Distance | None) -> Tensor:
     """Every score [R, P], for the arguments of `scan_catalogue`."""
     with torch.autocast(query.device.type, enabled=False):
         scores = query @ table.T
@@ -137,28 +178,37 @@ def _best(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return best, ids.gather(1, order).where(best > -torch.inf, -1)
 
 
-def _reference(call: Catalogue, found: Scan) -> None:
-    """A few rows at a time, with their scores for every POI."""
-    step = max(1, _TILE_SCORES // len(call.table))
-    for rows in (slice(start, start + step) for start in range(0, len(call.query), step)):
-        distance = None
-        if call.curve is not None and call.anchors is not None and call.points is not None:
-            distance = Curve(call.curve, call.unit), call.anchors[:, rows], call.points
-        with use_backend("reference"):
-            scores = score_catalogue(call.query[rows], call.table, call.bias, distance)
-        threshold = None if call.thresholds is None else call.thresholds[rows, None]
-        if call.targets is not None:
-            threshold = scores.gather(1, call.targets[rows, None])
-        if call.exclude is not None:
-            ids = call.exclude[rows]
-            hidden = torch.zeros_like(scores, dtype=torch.int32).scatter_add_(1, ids.clamp(min=0), (ids >= 0).int())
-            scores.masked_fill_(hidden > 0, -torch.inf)
-        if call.k:
-            found.scores[rows], found.ids[rows] = _best(scores, call.k)
-        if call.logsumexp:
-            found.logsumexp[rows] = scores.logsumexp(1)
-        if threshold is not None:
-            found.counts[rows] = (~(scores < threshold)).sum(1)
+def row_chunks(rows: int, pois: int) -> list[slice]:
+    """So few rows at a time that their scores for every POI can be held. No rows give one empty chunk."""
+    step = max(1, _TILE_SCORES // pois)
+    return [slice(start, start + step) for start in range(0, max(rows, 1), step)]
+
+
+def scan_scores(
+    score: Callable[[slice], Tensor],
+    shape: tuple[int, int],
+    exclude: Tensor | None = None,
+    k: int = 0,
+    logsumexp: bool = False,
+    targets: Tensor | None = None,
+    thresholds: Tensor | None = None,
+) -> Scan:
+    """`scan_catalogue` for any scores of `shape` [R, P], which `score` makes a few rows at a time."""
+    found = []
+    for rows in row_chunks(*shape):
+        scores = score(rows)
+        threshold = None if thresholds is None else thresholds[rows, None]
+        if targets is not None:
+            threshold = scores.gather(1, targets[rows, None])
+        if exclude is not None:
+            ids = exclude[rows]
+            hidden = scores.new_full(ids.shape, torch.inf).masked_fill_(ids >= 0, -torch.inf)
+            scores.scatter_reduce_(1, ids.clamp(min=0), hidden, "amin")
+        best = _best(scores, k) if k else (scores[:, :0].clone(), scores[:, :0].long())
+        total = scores.logsumexp(1) if logsumexp else scores.new_empty(0)
+        counts = scores.new_empty(0, dtype=torch.int64) if threshold is None else (~(scores < threshold)).sum(1)
+        found.append((*best, total, counts))
+    return Scan(*map(torch.cat, zip(*found, strict=True)))
 
 
 _scan = Operator("scan_catalogue", _scan_kernel, _buffers)

@@ -1,6 +1,6 @@
 """Launchers of the C++ kernels, and the way tensors reach the extension. A `call` is an op's arguments, by name."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,7 +53,8 @@ def _curve_buffers(grads: Gradients) -> list[np.ndarray | None]:
 
 def _attention(call: Any) -> tuple[Any, ...]:
     rows = view(call.q), view(call.k), view(call.v)
-    return *rows, _relation(call.relation), view(call.dropout_keys), call.causal, call.scale, call.dropout_p
+    terms = view(call.mask), view(call.key_table), view(call.value_table), _flat(call.units)
+    return *rows, _relation(call.relation), view(call.dropout_keys), call.causal, call.scale, call.dropout_p, *terms
 
 
 def attention_forward(call: Any, out: Tensor, lse: Tensor) -> None:
@@ -63,8 +64,9 @@ def attention_forward(call: Any, out: Tensor, lse: Tensor) -> None:
 
 def attention_backward(call: Any, outputs: list[Tensor], grad: Tensor, grads: Gradients) -> None:
     fields = (*_attention(call), *map(view, outputs))
-    with _filling(grads["q"], grads["k"], grads["v"]) as (dq, dk, dv):
-        _C.attention_backward(fields, view(grad), dq, dk, dv, _curve_buffers(grads), torch.get_num_threads())
+    terms = map(view, (grads["mask"].zero_() if "mask" in grads else None, grads["key_table"], grads["value_table"]))
+    with _filling(grads["q"], grads["k"], grads["v"]) as results:
+        _C.attention_backward(fields, view(grad), [*results, *terms], _curve_buffers(grads), torch.get_num_threads())
 
 
 def bias_forward(call: Any, out: Tensor) -> None:
@@ -149,11 +151,46 @@ def row_scores_backward(call: Any, outputs: list[Tensor], grad: Tensor, grads: G
         _scatter(call, call.query, grad, grads["table"])
 
 
+def _scorer(scorer: Any) -> tuple[Any, ...]:
+    return *map(view, scorer[:-1]), scorer.unit
+
+
 def scan_catalogue(call: Any, found: Any) -> None:
-    operands = map(view, (call.query, call.table, call.bias, call.anchors, call.points, call.curve))
-    inputs = *operands, call.unit, view(call.exclude), view(call.targets), view(call.thresholds)
+    inputs = _scorer(call.scorer), view(call.exclude), view(call.targets), view(call.thresholds)
     _C.scan_catalogue(*inputs, *(x.numpy() if x.numel() else None for x in found), torch.get_num_threads())
+
+
+def cross_entropy_gradients(call: Any, lse: Tensor, weights: Tensor, grads: Mapping[str, Tensor]) -> None:
+    results = [view(grads.get(name)) for name in ("query", "table", "bias", "curve")]
+    inputs = _scorer(call.scorer), view(call.targets), view(lse), any(call.early), view(weights)
+    _C.cross_entropy_gradients(*inputs, results, torch.get_num_threads())
 
 
 def row_adam(call: Any, moments: Tensor, grad: Tensor, settings: tuple[float, ...]) -> None:
     _C.row_adam(view(call.table), view(moments), view(grad), view(call.ids[:, 0]), settings, torch.get_num_threads())
+
+
+def _matching(call: Any) -> tuple[Any, ...]:
+    return (
+        view(call.values),
+        view(call.table),
+        _flat(call.rows),
+        _flat(call.ids),
+        view(call.points),
+        _relation(call.relation),
+    )
+
+
+def matching_forward(call: Any, out: Tensor) -> None:
+    _C.matching_forward(_matching(call), view(out.flatten(1)), torch.get_num_threads())
+
+
+def matching_backward(call: Any, outputs: list[Tensor], grad: Tensor, grads: Gradients) -> None:
+    vectors, threads = view(call.table.new_empty(call.rows.numel(), call.table.shape[1])), torch.get_num_threads()
+    _C.matching_backward(_matching(call), view(grad.flatten(1)), view(grads["values"]), vectors, threads)
+    if "table" in grads:
+        _C.scatter_rows(vectors, _flat(call.rows), None, view(grads["table"]), threads)
+
+
+def match_catalogue(call: Any, asking: Tensor, out: Tensor) -> None:
+    _C.match_catalogue(_matching(call), view(asking), view(out), torch.get_num_threads())

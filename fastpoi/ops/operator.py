@@ -146,6 +146,7 @@ class FusedOp:
         family: the module of its Triton launchers, by default `name`.
         reads_outputs: whether the backward pass needs the outputs, which then must not change in place.
         added: an argument that is added to the result, and so shares its gradient.
+        launchers: the forward and the backward one, where those are the same for both devices.
     """
 
     def __init__(
@@ -159,9 +160,10 @@ class FusedOp:
         family: str | None = None,
         reads_outputs: Callable[[Any], bool] = lambda call: False,
         added: str | None = None,
+        launchers: tuple[Callable[..., None], Callable[..., None]] | None = None,
     ) -> None:
         self.name, self.family, self.reference, self.buffers = name, family or name, reference, buffers
-        self.gradients, self.reads_outputs, self.added = gradients, reads_outputs, added
+        self.gradients, self.reads_outputs, self.added, self.launchers = gradients, reads_outputs, added, launchers
         fields = {"call": arguments, "return": list[Tensor]}
         self.forward = Operator(name, self._run_forward, buffers, fields)
         self.backward = Operator(
@@ -178,11 +180,11 @@ class FusedOp:
             lambda ctx, grads: self._differentiate(ctx, grads[0]), setup_context=self._remember
         )
 
-        def forward(ctx: Any, *flat: Any) -> Tensor:
+        def run(ctx: Any, *flat: Any) -> Tensor:
             self._remember(ctx, flat, outputs := self._run_forward(self._group(flat)))
             return outputs[0]
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(self._differentiate)}
+        methods = {"forward": staticmethod(run), "backward": staticmethod(self._differentiate)}
         self.eager = type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
     def __call__(self, call: Any) -> Tensor:
@@ -198,9 +200,14 @@ class FusedOp:
     def _group(self, flat: Iterable[Any]) -> Any:
         return self.forward.group(iter(flat))[0]
 
+    def _launcher(self, call: Any, direction: str) -> Callable[..., None]:
+        if self.launchers is not None:
+            return self.launchers[direction == "backward"]
+        return launcher(call.backend, self.family, f"{self.name}_{direction}")
+
     def _run_forward(self, call: Any) -> list[Tensor]:
         outputs = self.buffers(call)
-        launcher(call.backend, self.family, f"{self.name}_forward")(call, *outputs)
+        self._launcher(call, "forward")(call, *outputs)
         return outputs
 
     def _gradient_buffers(self, call: Any, wanted: list[bool]) -> Gradients:
@@ -209,7 +216,7 @@ class FusedOp:
 
     def _run_backward(self, call: Any, outputs: list[Tensor], grad: Tensor, wanted: list[bool]) -> list[Tensor]:
         grads = self._gradient_buffers(call, wanted)
-        launcher(call.backend, self.family, f"{self.name}_backward")(call, outputs, grad, grads)
+        self._launcher(call, "backward")(call, outputs, grad, grads)
         return list(grads.values())
 
     def _remember(self, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

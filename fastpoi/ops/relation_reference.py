@@ -60,36 +60,73 @@ def bias_reference(relation: Relation, dtype: torch.dtype) -> Tensor:
 
 def attention_reference(call: Any) -> Tensor:
     """softmax(scale * q k' + bias) v, for [B, H, n, d] inputs; packed ones are [1, H, total, d]."""
-    relation = call.relation
-    if not relation.packed:
-        return _attend(call, relation, slice(None))
-    q, k, v = (functional.pad(x[0], (0, 0, 0, 1)).transpose(0, 1) for x in (call.q, call.k, call.v))
-    out = torch.zeros_like(q)
-    for sequences, queries, keys in padded_groups(relation):
-        rows = {"q": q[queries].transpose(1, 2), "k": k[keys].transpose(1, 2), "v": v[keys].transpose(1, 2)}
-        group = _attend(call._replace(**rows), relation.take(queries, keys), sequences)
+    if not call.relation.packed:
+        return _attend(call, call.relation, slice(None))
+    out = functional.pad(torch.zeros_like(call.q[0]), (0, 0, 0, 1)).transpose(0, 1)
+    for sequences, queries, keys in padded_groups(call.relation):
+        group = _attend(*_padded(call, queries, keys), sequences)
         out = out.index_put((queries,), group.transpose(1, 2))
     return out[:-1].transpose(0, 1)[None]
 
 
-def _attend(call: Any, relation: Relation, sequences: Tensor | slice) -> Tensor:
-    """For some `sequences` of the call's own relation. Their rows, and their `relation`, are padded."""
+def weights_reference(call: Any) -> Tensor:
+    """That softmax, [B, H, n_q, n]."""
+    if not call.relation.packed:
+        return _weights(call, call.relation, slice(None))[0].to(call.q.dtype)
+    ((sequences, *numbers),) = padded_groups(call.relation, together=True)
+    return _weights(*_padded(call, *numbers), sequences)[0].to(call.q.dtype)
+
+
+def _padded(call: Any, queries: Tensor, keys: Tensor) -> tuple[Any, Relation]:
+    """A packed call with the rows that are numbered [G, n_q] and [G, n], and their relation."""
+    q, k, v = (functional.pad(x[0], (0, 0, 0, 1)) for x in (call.q, call.k, call.v))
+    rows = {"q": q[:, queries].transpose(0, 1), "k": k[:, keys].transpose(0, 1), "v": v[:, keys].transpose(0, 1)}
+    units = None if call.units is None else functional.pad(call.units, (0, 1), value=1)[queries]
+    return call._replace(**rows, units=units), call.relation.take(queries, keys)
+
+
+def _weights(call: Any, relation: Relation, sequences: Tensor | slice) -> tuple[Tensor, Tensor | None]:
+    """The softmax and each pair's row of the tables, for some `sequences` of the call's own relation.
+
+    Their rows, and their `relation`, are padded.
+    """
     whole = call.relation
     real_query, real_key = (
         planes[REAL, :, None, :, None] > 0 for planes in (relation.query_planes, relation.key_planes)
     )
-    q, k, v = call.q.where(real_query, 0), call.k.where(real_key, 0), call.v.where(real_key, 0)
+    q, k = call.q.where(real_query, 0), call.k.where(real_key, 0)
     seen = real_query & real_key.mT
     if call.causal:
         row, column = (torch.arange(x.shape[2], device=q.device) for x in (q, k))
         lead = whole.key_spans[sequences, 1] - whole.query_spans[sequences, 1]
         seen = seen & (column <= row[:, None] + lead[:, None, None, None])
 
-    wide = torch.promote_types(q.dtype, torch.float32)
-    scores = (q @ k.mT).to(wide) * call.scale + bias_reference(relation, wide)
-    weights = scores.where(seen, torch.finfo(wide).min).softmax(-1).where(seen, 0)
+    wide, rows = torch.promote_types(q.dtype, torch.float32), None
+    scores = (q @ k.mT).to(wide)
+    if call.key_table is not None:
+        own, other = (
+            planes[DAY].long() * DAY_SECONDS + planes[SECOND].long()
+            for planes in (relation.query_planes, relation.key_planes)
+        )
+        rows = ((own[..., None] - other[:, None]).abs() // call.units[..., None]).clamp(max=call.key_table.shape[1])
+        rows = rows[:, None].expand_as(scores)
+        scores = scores + functional.pad(q.to(wide) @ call.key_table.mT, (0, 1)).gather(3, rows)
+    scores = scores * call.scale + bias_reference(relation, wide)
+    if call.mask is not None:
+        mask = call.mask[sequences, :, : q.shape[2], : k.shape[2]]
+        scores, seen = scores + mask, seen & (mask != -torch.inf)
+    return scores.where(seen, torch.finfo(wide).min).softmax(-1).where(seen, 0), rows
+
+
+def _attend(call: Any, relation: Relation, sequences: Tensor | slice) -> Tensor:
+    whole, (weights, rows) = call.relation, _weights(call, relation, sequences)
+    _, heads, queries, columns = weights.shape
     if (keys := call.dropout_keys) is not None:
-        streams = keys[whole.query_length + whole.key_length :].view(-1, q.shape[1])[sequences]
-        keep = keep_mask(streams, keys[: q.shape[2]], keys[whole.query_length :][: k.shape[2]], call.dropout_p)
+        streams = keys[whole.query_length + whole.key_length :].view(-1, heads)[sequences]
+        keep = keep_mask(streams, keys[:queries], keys[whole.query_length :][:columns], call.dropout_p)
         weights = weights * keep / (1 - call.dropout_p)
-    return (weights.to(v.dtype) @ v).where(real_query, 0)
+    out = weights.to(call.v.dtype) @ call.v.where(relation.key_planes[REAL, :, None, :, None] > 0, 0)
+    if rows is not None:
+        summed = weights.new_zeros(*weights.shape[:3], call.value_table.shape[1] + 1).scatter_add(3, rows, weights)
+        out = out + (summed[..., :-1] @ call.value_table).to(out.dtype)
+    return out.where(relation.query_planes[REAL, :, None, :, None] > 0, 0)

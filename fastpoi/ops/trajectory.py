@@ -226,6 +226,19 @@ class Trajectory:
         """True at real check-ins, in the shape of `times`."""
         return self.planes[REAL].reshape(self.shape) > 0
 
+    @property
+    def times(self) -> Tensor:
+        """int64 Unix seconds, and zero at padding."""
+        return (self.planes[DAY].long() * DAY_SECONDS + self.planes[SECOND].long()).reshape(self.shape)
+
+    @property
+    def positions(self) -> Tensor:
+        """int64, in the shape of `times`: how many real check-ins come before each in its sequence."""
+        if not self.is_packed:
+            return self.mask.cumsum(1) - self.mask.long()
+        slots, starts = torch.arange(self.shape[0], device=self.device), self.spans[:, 0].contiguous()
+        return slots - starts[torch.searchsorted(starts, slots, right=True) - 1]
+
     def __repr__(self) -> str:
         return f"Trajectory(shape={list(self.shape)}, sequences={self.spans.shape[0]}, coords={self.has_coords})"
 

@@ -32,10 +32,11 @@ def compare(
 
     Returns:
         The columns name, baseline, seeds; each metric's mean and "std" over the seeds; and for `metric`, the paired
-        difference from the best row, with the low and high ends of its 95% interval, clustered by user.
+        difference from the best row, with the low and high ends of its 95% interval, clustered by user. Last
+        comes the runs' mean of training_seconds.
     """
     outside: dict[str, list[pd.DataFrame]] = {}
-    groups: dict[tuple[Any, ...], dict[Any, pd.DataFrame]] = {}
+    groups: dict[tuple[Any, ...], dict[Any, tuple[pd.DataFrame, float | None]]] = {}
     for given in _flat(runs):
         if isinstance(given, Mapping):
             outside |= {name: [own] if isinstance(own, pd.DataFrame) else list(own) for name, own in given.items()}
@@ -49,7 +50,10 @@ def compare(
         if run.config.model == "custom":
             settings["encoder"] = repr(run.model.encoder)
         seeds = groups.setdefault(tuple(settings.items()), {})
-        seeds[os.path.realpath(run.folder.path)] = run.judge(split, new_only=new_only, cutoffs=cutoffs)[0]
+        seeds[os.path.realpath(run.folder.path)] = (
+            run.judge(split, new_only=new_only, cutoffs=cutoffs)[0],
+            run.training_seconds,
+        )
     named = dict(
         zip(_names([dict(key) for key in groups]), (list(seeds.values()) for seeds in groups.values()), strict=True)
     )
@@ -57,7 +61,10 @@ def compare(
         raise InputError("there is nothing to compare; give at least one run")
     if clash := named.keys() & outside.keys():
         raise InputError(f"two rows are named {clash.pop()}; rename yours")
-    return compare_ranks(named | outside, metric.lower(), sorted(set(cutoffs)))
+    ranks = {name: [own for own, _ in seeds] for name, seeds in named.items()}
+    seconds = {name: pd.Series([own for _, own in seeds], dtype=float).mean() for name, seeds in named.items()}
+    table = compare_ranks(ranks | outside, metric.lower(), sorted(set(cutoffs)))
+    return table.assign(training_seconds=table["name"].map(seconds).where(~table["baseline"]))
 
 
 def _flat(runs: Iterable[Any]) -> list[Any]:
@@ -71,8 +78,13 @@ def _names(rows: list[dict[str, Any]]) -> list[str]:
     """Each model's name, with the settings that are neither its defaults nor those of all rows."""
     names: list[str] = []
     for row in rows:
-        usual = asdict(Config(model=row["model"], protocol=row["protocol"]))
-        changed = [key for key in usual if row[key] != usual[key] and any(other.get(key) != row[key] for other in rows)]
+        chosen = {name: row[name] for name in ("model", "protocol", "head") if name in row}
+        usual = asdict(Config(**chosen)) | ({"head": "own"} if "head" in row else {})
+        changed = [
+            key
+            for key in usual
+            if row[key] != usual[key] and (key == "head" or any(other.get(key) != row[key] for other in rows))
+        ]
         model = row["encoder"].partition("(")[0] if "encoder" in row else row["model"]
         name = " ".join([model, *(f"{key}={row[key]}" for key in changed)])
         names.append(name if name not in names else f"{name} ({len(names) + 1})")

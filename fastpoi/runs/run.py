@@ -112,11 +112,19 @@ class Run:
         """The trained module. Your own encoder is its `encoder`."""
         return self.loaded().ranker.model
 
-    @cached_property
+    @property
     def history(self) -> list[dict[str, float]]:
         """The losses and validation scores of each epoch; for a refit, those of the search before it, if any."""
-        progress = self.folder.facts(CHECKPOINT) if self.folder.has(CHECKPOINT) else self.loaded().progress
-        return progress["search_history"] or progress["history"]
+        return self._progress["search_history"] or self._progress["history"]
+
+    @property
+    def training_seconds(self) -> float | None:
+        """The time of all epochs, with their validation. A run of format 1 does not know it."""
+        return self._progress.get("seconds")
+
+    @cached_property
+    def _progress(self) -> dict[str, Any]:
+        return self.folder.facts(CHECKPOINT) if self.folder.has(CHECKPOINT) else self.loaded().progress
 
     @cached_property
     def split(self) -> Split:

@@ -40,6 +40,7 @@ class Progress:
     epoch: int = 0  # finished ones
     step: int = 0  # finished within the next
     best_epoch: int = 0
+    seconds: float | None = None  # spent on finished epochs and their validation; unknown for older runs
     history: list[dict[str, float]] = field(default_factory=list)  # an entry for each finished epoch
     search_history: list[dict[str, float]] = field(default_factory=list)  # that of the search before a refit
 
@@ -61,7 +62,7 @@ def fit(job: Job, corpus: Corpus) -> None:
     """Train from the folder's checkpoint, or afresh if it has none."""
     config, group, folder = job.config, job.group, job.folder
     saved = group.share(folder.load(CHECKPOINT) if group.leads and folder.has(CHECKPOINT) else None)
-    progress = Progress(group.size) if saved is None else Progress(**saved.facts)
+    progress = Progress(group.size, seconds=0.0) if saved is None else Progress(**saved.facts)
     if progress.step and progress.processes != group.size:
         raise InputError(f"the checkpoint is inside an epoch of {progress.processes} processes; resume with as many")
     progress.processes = group.size
@@ -74,7 +75,10 @@ def fit(job: Job, corpus: Corpus) -> None:
         Trainer(job, corpus, progress, saved).run()
         if not config.refit:
             return
-        saved, progress = None, Progress(group.size, progress.best_epoch, search_history=progress.history)
+        saved, progress = (
+            None,
+            Progress(group.size, progress.best_epoch, seconds=progress.seconds, search_history=progress.history),
+        )
     job.display.say(f"refit: {progress.refit_epochs} epochs on all check-ins")
     Trainer(job, corpus.all_training(), progress, saved).run()
 
@@ -119,6 +123,8 @@ class Trainer:
             started = time.monotonic()
             entry = self._train_epoch() | self._validate()
             progress.epoch, progress.step = progress.epoch + 1, 0
+            if progress.seconds is not None:
+                progress.seconds += time.monotonic() - started
             best = max((past.get(metric, -1.0) for past in progress.history), default=-1.0)
             progress.history.append(entry)
             if entry.get(metric, math.inf) > best:

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from fastpoi.data.batches import training_windows
 from fastpoi.data.pairs import pair_keys
 from fastpoi.evaluation.ranking import Ranker
-from tests.cities import MODELS, asked, city_frame, corpus_of, random_model, small_corpus
+from tests.cities import EVERY_MODEL, asked, city_frame, corpus_of, random_model, small_corpus
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", EVERY_MODEL)
 def test_a_rank_is_the_place_in_the_full_list(name):
     ranker, corpus = Ranker(random_model(name)), small_corpus()
     sequences = asked(corpus, corpus.test)
@@ -50,7 +50,7 @@ def test_a_return_is_served_with_the_probability_that_training_gave_it(told):
     np.testing.assert_allclose(scores[ids == corpus.poi[start + back + 1, None]], trained[back], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", EVERY_MODEL)
 def test_a_poi_with_no_training_row_is_scored_from_its_place_and_category(name):
     frame = city_frame()
     last = frame.groupby("user").tail(1).index[:3]
@@ -62,7 +62,7 @@ def test_a_poi_with_no_training_row_is_scored_from_its_place_and_category(name):
     assert first.any() and torch.equal(first, second) and not torch.equal(first, other)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", EVERY_MODEL)
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(st.integers(0, 99), st.integers(1, 130), st.sampled_from([0, 2, 4, 99]))
 def test_filters_choose_from_the_full_list_and_change_no_score(name, seed, k, min_visitors):

@@ -9,7 +9,7 @@ import fastpoi
 from fastpoi import InputError
 from fastpoi.data.batches import before
 from fastpoi.evaluation.ranking import Ranker, rank_targets
-from tests.cities import MODELS, SMALL, random_model
+from tests.cities import EVERY_MODEL, MODELS, SMALL, random_model
 from tests.training.runs import differences, train
 
 HISTORIES = ("all", "training", "trajectory")
@@ -127,7 +127,7 @@ def test_held_out_rows_change_no_weight_and_later_rows_no_score(given, protocol,
 
 @pytest.mark.parametrize("told", [False, True])
 @pytest.mark.parametrize("history", HISTORIES)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", EVERY_MODEL)
 def test_targets_that_share_an_encoding_rank_as_they_do_alone(given, name, history, told):
     settings = {"protocol": "given", "history": history}
     corpus = fastpoi.split(given.assign(split=given["split"].mask(given.index % 100 > 40, "test")), **settings).corpus

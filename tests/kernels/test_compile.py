@@ -25,6 +25,8 @@ CORE = [
     (90, Call("bfloat16", 16, (16, 16, 24), op="returns")),
     (86, Call("float32", 64, op="catalogue")),
     (86, Call("float32", 50, op="rows")),
+    (86, Call("float32", 100, op="cross-entropy")),
+    (80, Call("float16", 32, (2, 0, 0), masked=True)),
 ]
 # The widest head of a row of the table takes the most shared memory, and sm_86 has the least.
 REST = [
@@ -69,7 +71,9 @@ def compiler():
 
 @_each(CORE)
 def test_core_kernels_compile(compiler, arch, call):
-    assert len(set(compiler(fingerprints, call, arch))) == (6 if call.op == "rows" else 3 if call.size else 2)
+    assert len(set(compiler(fingerprints, call, arch))) == {"rows": 6, "cross-entropy": 5}.get(
+        call.op, 3 if call.size else 2
+    )
 
 
 @_each(CORE + REST)
@@ -77,9 +81,11 @@ def test_kernels_fit_the_chip(compiler, arch, call):
     for kernel in compiler(inspect_call, call, arch):
         assert kernel["shared"] <= SHARED_LIMITS[arch], kernel
         assert not kernel["atomics"], kernel
-        assert bool(kernel["tensor_core"]) == (call.size > 0 and kernel["kernel"] not in ("gather", "dot", "adam")), (
-            kernel
+        products = kernel["kernel"] not in ("gather", "dot", "adam") and (call.op, kernel["kernel"]) != (
+            "cross-entropy",
+            "forward",
         )
+        assert bool(kernel["tensor_core"]) == (call.size > 0 and products), kernel
         if arch == 90 and call.dtype != "float32" and call.size <= 64 and call.op == "attention":
             assert kernel["spilled"] <= (0 if TUNED else 16), kernel
 

@@ -12,9 +12,9 @@ from fastpoi.data.sequences import spread
 from fastpoi.evaluation.ranking import Ranker
 from fastpoi.training.loader import Loader
 from fastpoi.training.processes import ProcessGroup
-from tests.cities import MODELS, asked, random_model, small_corpus
+from tests.cities import EVERY_MODEL, MODELS, asked, random_model, small_corpus
 
-VARIANTS = [(name, told) for name in MODELS for told in (False, True)]
+VARIANTS = [(name, told) for name in EVERY_MODEL for told in (False, True)]
 
 
 def windows(corpus, length=20):

@@ -14,7 +14,7 @@ from fastpoi import Trajectory
 from tests.nn.batches import SIZE, draw_batch, results, shaken
 from tests.ops.cpu_cases import assert_near
 
-LOSSES = ["BinaryCrossEntropyLoss", "BPRLoss", "BPRMaxLoss", "SampledSoftmaxLoss"]
+LOSSES = ["BinaryCrossEntropyLoss", "BPRLoss", "BPRMaxLoss", "ImportanceWeightedLoss", "SampledSoftmaxLoss"]
 PLACES = torch.tensor([35.68, 139.76], dtype=torch.float64) + torch.linspace(-0.01, 0.01, 40).view(20, 2)
 
 
@@ -30,10 +30,13 @@ class Model(nn.Module):
             "IntervalEncoderLayer": (SIZE, 2, 20, dropout),
             "GeographyEncoder": (SIZE, 17, 3, 1),
             "CatalogueScorer": (PLACES,),
+            "CandidateMatching": (PLACES, 19),
+            "IntervalTables": (SIZE, 30, 19, dropout),
             "ReturnHead": (SIZE, 2, 1, 4, dropout),
         }
         self.part = shaken(getattr(fastpoi.nn, kind)(*arguments.get(kind, ())))
-        self.table = nn.Parameter(torch.randn(20, SIZE)) if kind == "CatalogueScorer" else None
+        self.table = nn.Parameter(torch.randn(20, SIZE)) if kind in ("CatalogueScorer", "CandidateMatching") else None
+        self.attention = fastpoi.nn.RelationAttention(SIZE, 2) if kind == "IntervalTables" else None
 
     def forward(self, x, times, coords, mask):
         x = self.stem(x)
@@ -43,6 +46,13 @@ class Model(nn.Module):
             return x + self.part(coords, mask)
         if self.kind == "CatalogueScorer":
             return self.part(x, self.table, torch.stack([times % 20, times % 7], -1), anchors=coords)
+        if self.kind == "CandidateMatching":
+            return self.part(x, Trajectory(times, coords, mask), self.table, torch.stack([times % 20, times % 7], -1))
+        if self.kind == "IntervalTables":
+            trajectory = Trajectory(times, coords, mask)
+            return self.attention(x, trajectory, tables=self.part(trajectory), attn_mask=x @ x.mT)
+        if self.kind == "ImportanceWeightedLoss":
+            return self.part(x[..., 0], x[..., 1:3], x[..., 4:6], mask)
         if self.kind == "ReturnHead":
             (batch, n), pois = times.shape, times.flatten() % 3
             packed = Trajectory.packed(times.flatten(), coords.flatten(0, 1), torch.arange(batch + 1) * n, n)
@@ -56,7 +66,7 @@ class Model(nn.Module):
         return self.part(x, Trajectory(times, coords, mask))
 
 
-SAMPLING = ("NegativeSampler", "NextPOIHead")  # they work on the CPU, and have tests of their own
+SAMPLING = ("NearestSampler", "NegativeSampler", "NextPOIHead")  # they work on the CPU, and have tests of their own
 every_module = pytest.mark.parametrize("kind", [name for name in fastpoi.nn.__all__ if name not in SAMPLING])
 
 

@@ -45,13 +45,16 @@ def test_a_place_lies_inside_its_tile(latitude, longitude, level):
 
 
 @pytest.mark.parametrize("num_layers", [1, 2])
-def test_the_encoder_is_the_mean_of_stock_layers_over_the_quadkeys_grams(num_layers):
-    encoder = shaken(GeographyEncoder(SIZE, level=14, gram=3, num_layers=num_layers))
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_encoder_is_the_mean_of_stock_layers_over_the_quadkeys_grams(num_layers, norm_first):
+    encoder = shaken(GeographyEncoder(SIZE, 14, 3, num_layers, norm_first=norm_first, dropout=0.5))
+    assert not torch.equal(encoder(torch.ones(2)), encoder(torch.ones(2)))
+    encoder.eval()
     coords = draw_batch()[1].coords.flatten(0, 1)
     keys = [digits(*place, 14) for place in coords.tolist()]
     assert 1 < len(set(keys)) < len(keys)
     x = encoder.grams[torch.tensor([[int(key[i : i + 3], 4) for i in range(12)] for key in keys])] + encoder.positions
-    stock = torch.nn.TransformerEncoderLayer(SIZE, 1, SIZE, 0.0, batch_first=True, norm_first=True)
+    stock = torch.nn.TransformerEncoderLayer(SIZE, 1, SIZE, 0.0, batch_first=True, norm_first=norm_first)
     for layer in encoder.layers:
         x = torch.func.functional_call(stock, dict(layer.named_parameters()), x)
     assert_near(results(encoder, encoder(coords)), results(encoder, x.mean(1)))

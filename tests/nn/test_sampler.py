@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from fastpoi.nn import NegativeSampler
+from fastpoi.nn import NearestSampler, NegativeSampler
 from tests.ops.cpu_cases import quick, running_on
 
 
@@ -274,3 +274,54 @@ def test_bad_calls_are_named():
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+@pytest.mark.parametrize("popularity_weight", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize("anchor", [0, 5])
+def test_excluded_ids_are_never_drawn_and_their_counts_are_not_read(popularity_weight, anchor):
+    (coords, counts), never = city(), [0, 7, 8, 300]
+    counts[never] = 0
+    wanted = formula(coords, counts, anchor, popularity_weight)
+    counts[never] = 10**9
+    sampler, loaded = NegativeSampler(coords, counts, popularity_weight, exclude=never), NegativeSampler(coords, counts)
+    loaded.load_state_dict(sampler.state_dict())
+    for own in (sampler, loaded, pickle.loads(pickle.dumps(sampler))):
+        assert_frequencies(own(torch.full((500,), anchor), 100)[0], wanted, never)
+    assert NegativeSampler(None, [1, 1], 1.0, 0.0, exclude=0)(torch.tensor(0), 50)[0].all()
+    with pytest.raises(ValueError, match="exclude has an id"):
+        NegativeSampler(coords, counts, exclude=600)
+
+
+@pytest.mark.parametrize("popularity_weight", [0.999, 1.0])
+@pytest.mark.parametrize("power", [2.0, 8.0])
+def test_a_user_who_holds_nearly_all_popularity_gets_the_rest_exactly(popularity_weight, power):
+    coords, counts = city()[0], 1e6 / np.random.default_rng(0).permutation(np.arange(1, 601))
+    seen = [*np.argsort(-counts)[:50], *range(0, 600, 7)]
+    check(coords, counts, 5, seen, popularity_weight=popularity_weight, power=power)
+
+
+@quick
+@given(st.integers(3, 2000), st.integers(1, 700), st.booleans(), st.booleans())
+def test_nearest_draws_are_exactly_among_the_neighbours(pois, neighbours, by_count, remote):
+    torch.manual_seed(0)
+    (coords, counts), anchor = city(pois), pois // 2
+    coords[anchor] += 20 * remote
+    sampler = NearestSampler(coords, counts + 1 if by_count else None, neighbours, exclude=0)
+    order = [poi for poi in np.argsort(haversine_vector(coords[[anchor] * pois], coords)) if poi not in (0, anchor)]
+    wanted = np.log(np.log1p(counts + 1)) if by_count else np.zeros(pois)
+    ids, log_weight = copy.deepcopy(sampler)(torch.full((200,), anchor), 100)
+    assert_frequencies(ids, wanted, [0, anchor, *order[neighbours:]])
+    assert np.ptp(log_weight.numpy() - wanted[ids]) < 1e-5
+
+
+def test_neighbours_at_one_spot_are_as_many_as_asked_for():
+    ids, _ = NearestSampler(np.zeros((5000, 2)), neighbours=40)(torch.tensor([3, 4000]), 2000)
+    assert [len(own.unique()) for own in ids] == [40, 40] and (ids != torch.tensor([[3], [4000]])).all()
+
+
+def test_nearest_draws_leave_out_a_users_visits_or_say_that_nothing_is_left():
+    coords = np.stack([np.zeros(900), np.arange(900) / 1e3], 1)
+    sampler = NearestSampler(coords, None, 400, ([0] * 399 + [1] * 400, [*range(1, 400), *range(1, 401)]))
+    assert (sampler(torch.tensor([0]), 30, torch.tensor([0]))[0] == 400).all()
+    with pytest.raises(ValueError, match="nothing can be drawn"):
+        sampler(torch.tensor([0]), 1, torch.tensor([1]))

@@ -27,6 +27,8 @@ def test_seeds_are_one_row_and_differences_are_paired_and_clustered(runs):
         "decayed": 1,
         "nearby": 1,
     }
+    seconds = [run.training_seconds for run in runs[:2]]
+    assert table["training_seconds"]["msan-plus"] == pytest.approx(np.mean(seconds)) and min(seconds) > 0
     mrr = [run.evaluate()["model"]["mrr"] for run in runs[:2]]
     assert table.loc["msan-plus", ["mrr", "mrr std"]].tolist() == pytest.approx([np.mean(mrr), np.std(mrr, ddof=1)])
 

@@ -11,7 +11,7 @@ from haversine import haversine
 from fastpoi import InputError
 from fastpoi.plots import plot_run
 from fastpoi.runs import run as runs
-from tests.cities import MODELS
+from tests.cities import EVERY_MODEL
 from tests.training.runs import train
 
 
@@ -136,7 +136,7 @@ def test_a_bad_request_is_named(run, arguments, cause):
         run.recommend(**arguments)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", EVERY_MODEL)
 def test_one_persons_place_is_offered_to_nobody_else(name, city, rows, tmp_path):
     owner, private = rows["user"].iloc[0], city.copy()
     private.loc[rows.index[:-30], ["poi", "latitude", "longitude"]] = "home", 35.001, -40.001  # before the context

@@ -13,7 +13,7 @@ import fastpoi
 from fastpoi import InputError
 from fastpoi.runs.folder import CHECKPOINT, MODEL, RunFolder
 from fastpoi.training.optimiser import Optimiser
-from tests.cities import MODELS
+from tests.cities import EVERY_MODEL
 from tests.training.runs import differences, start, train
 
 EPOCHS = 12
@@ -75,7 +75,7 @@ def test_a_run_resumes_from_a_stop_at_every_write(settings, city, tmp_path, monk
         assert not differences(state, tmp_path / "whole") and not differences(state, tmp_path / "whole", MODEL)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", EVERY_MODEL)
 def test_a_finished_run_takes_more_epochs(name, city, tmp_path):
     train(city, tmp_path / "parts", model=name, epochs=1)
     fastpoi.train(city, tmp_path / "parts", resume=True, device="cpu", verbose=False, epochs=3)

@@ -16,17 +16,24 @@ from fastpoi.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionSettings(ModelSettings):
+class LayerSettings(ModelSettings):
     heads: int = setting(1, 1, 32)
     layers: int = setting(1, 1, 32)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dim % self.heads:
+            raise InputError(f"dim is {self.dim}; it must be a multiple of heads, {self.heads}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSettings(LayerSettings):
     knots: int = setting(16, 0, 16)  # of the curves; 2 is MSAN's form, and 0 leaves them out
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.knots == 1:
             raise InputError("knots is 1; a curve needs 2 to 16, and 0 leaves the curves out")
-        if self.dim % self.heads:
-            raise InputError(f"dim is {self.dim}; it must be a multiple of heads, {self.heads}")
 
 
 def encoder_layer(config: AttentionSettings, with_distance: bool) -> IntervalEncoderLayer:
