@@ -105,7 +105,7 @@ def _run(call: Call, batch: int, heads: int, n: int, packed: bool) -> torch.Tens
     places = None if curves.distance is None else (curves.distance, *torch.zeros(2, 3, *shape))
     if call.op == "cross-entropy":
         return cross_entropy(table, table, ids, table[:, 0], table[:, 0], places)
-    scan_catalogue(table, table, table[:, 0], places, lists, k=1, logsumexp=True, targets=ids)
+    scan_catalogue(table, table, table[:, 0], places, lists, k=1, logsumexp=True, targets=ids, offered=ids[None] == 0)
     return None
 
 

@@ -181,6 +181,22 @@ def hosts_table() -> str:
     )
 
 
+def baselines_table() -> str:
+    results = load("baselines")
+    return "".join(f"{line}\n" for line in results["rows"]) + measured_on(results)
+
+
+def ablation_table() -> str:
+    results, rows = load("ablation"), []
+    for change, group in itertools.groupby(results["rows"], lambda row: row["change"]):
+        cells = [
+            ", ".join(f"{'told ' * (key == 'told')}{row[key]:.4f}" for key in ("all", "first", "told") if key in row)
+            for row in group
+        ]
+        rows.append([f"`{change}`" if change else "the defaults", *cells])
+    return markdown(["Change", *dict.fromkeys(row["data"] for row in results["rows"])], rows) + measured_on(results)
+
+
 def gpu_table() -> str:
     if not (ROOT / "bench" / "results" / "cuda.json").exists():
         return "The Triton kernels have not been run or timed on a GPU.\n"
@@ -191,6 +207,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "cpu": lambda: speed_table(load("cpu")),
     "cuda": gpu_table,
     "accuracy": accuracy_table,
+    "ablation": ablation_table,
+    "baselines": baselines_table,
     "head": head_table,
     "hosts": hosts_table,
     "scale": scale_table,

@@ -7,8 +7,10 @@
 #include <array>
 #include <string>
 
+#include "crowd.h"
 #include "kernels.h"
 #include "sampler.h"
+#include "trajectory.h"
 
 namespace py = pybind11;
 using namespace fastpoi;
@@ -131,6 +133,20 @@ Matching matching(const MatchingFields& fields) {
     return {values, table, rows, ids, points, own, std::sqrt(square) * EARTH_KM > 2500};
 }
 
+using AskingFields = std::tuple<Longs, Longs, Longs, Longs, Longs, Floats, Longs, Floats>;
+
+Asking asking(const AskingFields& fields) {
+    return std::apply([](auto... own) { return Asking{own...}; }, fields);
+}
+
+// An array that takes over the vector's memory.
+template <class T>
+py::array_t<T> adopt(std::vector<T>&& values) {
+    auto* own = new std::vector<T>(std::move(values));
+    return py::array_t<T>(own->size(), own->data(),
+                          py::capsule(own, [](void* p) { delete static_cast<std::vector<T>*>(p); }));
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
@@ -147,14 +163,18 @@ PYBIND11_MODULE(_C, m) {
         throw std::invalid_argument("this CPU has no instruction set called " + name);
     });
 
+    m.def("prepare_trajectory", [](Array<double> times, Array<double> coords, Array<bool> mask, Longs offsets,
+                                   int64_t max_length, Floats planes, Longs spans, int threads) {
+        return int(prepare_trajectory(times, coords, mask, offsets, max_length, planes, spans, threads));
+    }, free);
     m.def(
         "attention_forward", [](AttentionFields a, int threads) { kernels->attention_forward(attention(a), threads); },
         free);
     m.def(
         "attention_backward",
         [](AttentionFields a, Floats grad, std::array<Floats, 6> g, Curves curves, int threads) {
-            kernels->attention_backward(attention(a), grad, {{g[0], g[1], curve_gradients(curves)}, g[2], g[3], g[4], g[5]},
-                                        threads);
+            kernels->attention_backward(attention(a), grad,
+                                        {{g[0], g[1], curve_gradients(curves)}, g[2], g[3], g[4], g[5]}, threads);
         },
         free);
     m.def(
@@ -174,16 +194,20 @@ PYBIND11_MODULE(_C, m) {
     m.def("dense_backward", [](DenseFields d, Floats grad, std::array<Floats, 5> g, int threads) {
         kernels->dense_backward(dense(d), grad, {g[0], g[1], g[2], g[3], g[4]}, threads);
     }, free);
-    m.def("scan_catalogue", [](ScorerFields s, Longs exclude, Longs targets, Floats thresholds, Floats top_scores,
-                               Longs top_ids, Floats lse, Longs counts, int threads) {
-        kernels->scan_catalogue({scorer(s, targets), exclude, targets, thresholds, top_scores, lse, top_ids, counts},
-                                threads);
+    m.def("scan_catalogue", [](ScorerFields s, Longs exclude, Longs targets, Floats thresholds, Array<bool> offered,
+                               Array<int16_t> compact, Floats steps, Floats top_scores, Longs top_ids, Floats lse,
+                               Longs counts, int threads) {
+        kernels->scan_catalogue({scorer(s, targets), exclude, targets, thresholds, top_scores, lse, top_ids, counts,
+                                 offered, compact, steps}, threads);
     }, free);
-    m.def("cross_entropy_gradients", [](ScorerFields s, Longs targets, Floats lse, bool finds_lse, Floats weights,
-                                        std::array<Floats, 4> g, int threads) {
-        kernels->cross_entropy_gradients({scorer(s, targets), {}, targets, {}, {}, lse, {}, {}}, finds_lse, weights,
-                                         {g[0], g[1], g[2], g[3]}, threads);
-    }, free);
+    m.def(
+        "cross_entropy_gradients",
+        [](ScorerFields s, Longs targets, Floats lse, bool finds_lse, Floats weights, std::array<Floats, 4> g,
+           int threads) {
+            kernels->cross_entropy_gradients({scorer(s, targets), {}, targets, {}, {}, lse, {}, {}, {}, {}, {}},
+                                             finds_lse, weights, {g[0], g[1], g[2], g[3]}, threads);
+        },
+        free);
     m.def("dot_rows", [](Floats query, Floats table, Longs ids, Floats out, int threads) {
         check_rows(ids, table, "ids");
         kernels->dot_rows(query, table, ids, out, threads);
@@ -210,6 +234,17 @@ PYBIND11_MODULE(_C, m) {
         check_ids(asking, std::get<0>(f).shape[0], "asking", "slots");
         kernels->match_catalogue(matching(f), asking, out, threads);
     }, free);
+
+    py::class_<Crowd>(m, "Crowd")
+        .def(py::init<Longs, Array<int32_t>, Longs, Floats, Array<int32_t>, int>(), py::keep_alive<1, 2>(),
+             py::keep_alive<1, 3>(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(), py::keep_alive<1, 6>(), free)
+        .def("describe", [](const Crowd& crowd, AskingFields a, Longs candidates, Floats out, int threads) {
+            crowd.describe(asking(a), candidates, out, threads);
+        }, free)
+        .def("list", [](const Crowd& crowd, AskingFields a, int threads) {
+            auto [keys, features] = (py::gil_scoped_release(), crowd.list(asking(a), threads));
+            return py::make_tuple(adopt(std::move(keys)), adopt(std::move(features)));
+        });
 
     py::class_<Sampler>(m, "Sampler")
         .def(py::init<Array<double>, Array<double>, double, double, double, bool, Longs, int32_t, int>(),

@@ -105,17 +105,18 @@ struct Catalogue : Scorer {
     Floats thresholds;       // [R], in place of targets
     Floats top_scores, lse;  // results, each optional
     Longs top_ids, counts;
+    Array<bool> offered;     // [1 or R, P]: what the top k may hold
+    Array<int16_t> compact;  // [P, d padded to 16]: the table in whole `steps` [d], for a few rows
+    Floats steps;
 };
 
 struct CatalogueGradients {
     Floats query, table, bias, curve;
 };
 
-// Sorts best first.
 struct Candidate {
     float score;
     int32_t id;
-    bool operator<(Candidate other) const { return score > other.score || (score == other.score && id < other.id); }
 };
 
 struct RowAdam {

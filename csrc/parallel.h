@@ -19,7 +19,8 @@ inline const int fork_watch = pthread_atfork(nullptr, nullptr, [] { forked = tru
 // One thread's source of the numbers below `count`. Each goes to one thread, in runs of consecutive ones.
 class Tasks {
 public:
-    Tasks(std::atomic<std::int64_t>& taken, std::int64_t count, std::int64_t run) : taken(taken), count(count), run(run) {}
+    Tasks(std::atomic<std::int64_t>& taken, std::int64_t count, std::int64_t run)
+        : taken(taken), count(count), run(run) {}
 
     bool take(std::int64_t& task) {
         if (!has_next()) next = taken.fetch_add(run, std::memory_order_relaxed), end = std::min(next + run, count);

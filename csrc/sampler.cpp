@@ -27,7 +27,8 @@ INLINE uint64_t random_word(uint64_t stream, uint64_t counter) {
 
 INLINE double uniform(uint64_t word) { return int64_t(word >> 11) * 0x1p-53; }
 
-// The one of begin:end in which `share` of their weight is reached, from the sums before each. It has weight if any has.
+// The one of begin:end in which `share` of their weight is reached, from the sums before each. It has weight if any
+// has.
 INLINE int32_t invert(const double* sums, int32_t begin, int32_t end, double share) {
     double point = sums[begin] + share * (sums[end] - sums[begin]);
     point = point < sums[end] ? point : sums[begin];
@@ -97,7 +98,8 @@ public:
             anchor.cover = {patches.data(), int(patches.size())}, anchor.skipped = 0;
         }
         // Try on for about as long as the scans would take.
-        int64_t budget = (s.nearest ? s.nearest : s.pois.size()) / 4 * (waiting ? owner[pending[waiting - 1]] - owner[pending[0]] + 1 : 0);
+        int64_t budget = (s.nearest ? s.nearest : s.pois.size()) / 4 *
+                         (waiting ? owner[pending[waiting - 1]] - owner[pending[0]] + 1 : 0);
         for (int tries = 0; waiting && (tries < TRIES || budget > 0); tries++) budget -= waiting, try_once();
         std::vector<std::pair<double, const Poi*>> sums;
         for (int i = 0; i < waiting; i++) {
@@ -169,7 +171,8 @@ private:
             const Anchor& anchor = anchors[owner[pending[i]]];
             const double share = uniform(random_word(stream, base + i));
             if (s.nearest) {
-                proposed[i] = pois + invert(s.sums.data(), patches[i]->begin, patches[i]->begin + patches[i]->count, share);
+                proposed[i] =
+                    pois + invert(s.sums.data(), patches[i]->begin, patches[i]->begin + patches[i]->count, share);
                 chance[i] = s.reaches[anchor.self - pois] < s.reach_to(*proposed[i], *anchor.self);
             } else if (anchor.unvisited && patches[i]->near_km == INFINITY) {
                 proposed[i] = among_unvisited(anchor, share, uniform(random_word(stream, base + 2 * count + i)));

@@ -24,8 +24,8 @@ inline double arc_km(double squared_chord) {
 
 class Sampler {
 public:
-    // `points` is [P, 3] unit vectors; `visited` is sorted user * 2^32 + poi, and must outlive the sampler. A POI with a
-    // negative count is never drawn. `nearest`, unless 0, needs a popularity weight of 1.
+    // `points` is [P, 3] unit vectors; `visited` is sorted user * 2^32 + poi, and must outlive the sampler. A POI with
+    // a negative count is never drawn. `nearest`, unless 0, needs a popularity weight of 1.
     Sampler(Array<double> points, Array<double> counts, double popularity_weight, double power, double decay_km,
             bool exclude_anchor, Longs visited, int32_t nearest, int threads);
 
@@ -110,7 +110,8 @@ private:
     template <class Place>
     std::vector<double> running_weights(Place place) const {
         std::vector<double> before(pois.size() + 1);
-        for (size_t i = 0; i < pois.size(); i++) before[i + 1] = before[i] + std::exp(double(pois[place(i)].log_popularity));
+        for (size_t i = 0; i < pois.size(); i++)
+            before[i + 1] = before[i] + std::exp(double(pois[place(i)].log_popularity));
         return before;
     }
     // Never inlined, so that a pair has the same bits wherever it is measured.

@@ -165,7 +165,8 @@ std::vector<Sampler::Patch> Sampler::cover_nearest(const Node& own) {
         if (!reached || !(weight(node) > 0)) return;
         double far = 0;
         for (int axis = 0; axis < 3; axis++)
-            far += std::pow(std::max(node.box.high[axis] - own.box.low[axis], own.box.high[axis] - node.box.low[axis]), 2);
+            far +=
+                std::pow(std::max(node.box.high[axis] - own.box.low[axis], own.box.high[axis] - node.box.low[axis]), 2);
         const double inside = far > 0 ? std::min(reaches[own.begin].first / far, 1.) : 0;
         node.left < 0 ? done.push_back(number) : open.push({weight(node) * (1.001 - inside), number});
     };

@@ -36,16 +36,17 @@ Backend = Annotated[
     str | None, Option(metavar="B", help="triton, cpp or reference. By default the fastest that works.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-At = Annotated[str | None, Option(metavar="TIME", help="When the next check-in happens, for a --target-time run.")]
+At = Annotated[str | None, Option(metavar="TIME", help="When the next check-in happens.")]
 Part = Annotated[str, Option(metavar="NAME", help="test or validation.")]
 Cutoffs = Annotated[str, Option(metavar="K,K", help="The lengths of list to score.")]
 FirstVisits = Annotated[bool, Option("--new-only", help="First visits, among the POIs that a user has not visited.")]
+Timed = Annotated[bool, Option("--target-time", help="Tell the model when each target check-in is.")]
 HeldOut = Annotated[Path | None, Option(metavar="FILE", help="Held-out check-ins of a given split.")]
 User = Annotated[str | None, Option(metavar="ID", help="A user of the training file.")]
 
 
 # Those of fastpoi.train that are not settings.
-_ARGUMENTS = "checkins out validation test pois categories device backend resume verbose callback"
+_ARGUMENTS = "checkins out validation test pois categories init device backend resume verbose callback"
 
 
 class Format(StrEnum):
@@ -120,9 +121,8 @@ def inspect(
     from fastpoi.data.text import terminal_text
 
     given = _settings(settings, timezone=timezone)
-    options = (ReadOptions if given.keys() <= set(ReadOptions.names()) else fastpoi.Config)(
-        **given
-    )  # Config loads torch
+    # Config loads torch.
+    options = (ReadOptions if given.keys() <= set(ReadOptions.names()) else fastpoi.Config)(**given)
     _, report = read_checkins(file, options, pois=pois, categories=categories)
     print(json.dumps(report.summary(), indent=2) if as_json else "\n".join(map(terminal_text, report.lines())))
 
@@ -145,12 +145,13 @@ def train(
     pois: Pois = None,
     categories: Categories = None,
     timezone: Timezone = None,
-    target_time: Annotated[bool, Option("--target-time", help="Tell the model when the next check-in is.")] = False,
+    target_time: Timed = False,
     epochs: Annotated[int | None, Option(min=1, metavar="N", help="Exactly N; else stop on validation.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="0 by default.")] = None,
     device: Device = None,
     backend: Backend = None,
     settings: Settings = None,
+    init: Annotated[Path | None, Option(metavar="RUN", help="Start from that run's settings and weights.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the run's last checkpoint.")] = False,
     refit: Annotated[bool, Option("--refit", help="Train again on all rows, for serving.")] = False,
 ) -> None:
@@ -165,6 +166,7 @@ def train(
             test=test,
             pois=pois,
             categories=categories,
+            init=init,
             device=device,
             backend=backend,
             resume=resume,
@@ -181,6 +183,7 @@ def evaluate(
     split: Part = "test",
     cutoffs: Cutoffs = "1,5,10,20",
     new_only: FirstVisits = False,
+    target_time: Timed = False,
     ranks: Annotated[
         Path | None, Option(metavar="FILE", help="A new .csv or .parquet file of each target's ranks.")
     ] = None,
@@ -194,7 +197,9 @@ def evaluate(
     from fastpoi.output import evaluation_text, write_ranks
 
     loaded = fastpoi.load(run, device, backend=backend)
-    table, result = loaded.judge(split, cutoffs=_cutoffs(cutoffs), new_only=new_only, verbose=True)
+    table, result = loaded.judge(
+        split, cutoffs=_cutoffs(cutoffs), new_only=new_only, target_time=target_time, verbose=True
+    )
     if ranks is not None:
         write_ranks(table, ranks)
     sys.stdout.write(json.dumps(result, indent=2) + "\n" if as_json else evaluation_text(result))
@@ -226,6 +231,13 @@ def recommend(
     history: Annotated[Path | None, Option(metavar="FILE", help="Fresh check-ins of known or new users.")] = None,
     k: Annotated[int, Option("-k", metavar="N", help="POIs for each user.")] = 10,
     at: At = None,
+    near: Annotated[
+        str | None, Option(metavar="LAT,LON", help="Where the user is now. Alone, it asks for a new user.")
+    ] = None,
+    within_km: Annotated[float | None, Option(metavar="KM", help="Of there, or else of the last check-in.")] = None,
+    categories: Annotated[list[str] | None, Option(metavar="NAME,NAME", help="Only these; may be repeated.")] = None,
+    candidates: Annotated[list[str] | None, Option(metavar="ID,ID", help="Only these POIs; may be repeated.")] = None,
+    exclude: Annotated[list[str] | None, Option(metavar="ID,ID", help="Not these POIs; may be repeated.")] = None,
     new_only: Annotated[bool, Option("--new-only", help="Leave out the POIs that a user has visited.")] = False,
     min_visitors: Annotated[int, Option(metavar="N", help="Visitors that a POI new to the user needs.")] = 2,
     form: Annotated[Format, Option("--format", case_sensitive=False)] = Format.table,
@@ -233,12 +245,23 @@ def recommend(
     backend: Backend = None,
 ) -> None:
     """Recommend the next POIs."""
-    if (user is not None) + everyone + (history is not None) != 1:
-        raise InputError("give exactly one of --user ID, --all and --history FILE")
+    if (user is not None) + everyone + (history is not None) not in (1, near is None):
+        raise InputError("give exactly one of --user ID, --all and --history FILE, or --near alone for a new user")
     from fastpoi.output import write_recommendations
 
-    frames = fastpoi.load(run, device, backend=backend).recommend_batches(
-        user, history=history, k=k, at=at, new_only=new_only, min_visitors=min_visitors
+    loaded = fastpoi.load(run, device, backend=backend)
+    frames = loaded.recommend_batches(
+        loaded.model.corpus.user_ids.to_pylist() if everyone else user,
+        history=history,
+        k=k,
+        at=at,
+        near=near,
+        within_km=within_km,
+        categories=categories,
+        candidates=candidates,
+        exclude=exclude,
+        new_only=new_only,
+        min_visitors=min_visitors,
     )
     write_recommendations(frames, form, sys.stdout)
 

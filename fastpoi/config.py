@@ -19,7 +19,8 @@ class TrainingSettings(Settings):
     seed: int = setting(0, most=2**63 - 1)
     epochs: int = 0  # exactly so many; 0 stops on validation
     max_epochs: int = setting(100, 1)
-    patience: int = setting(4, 1)  # epochs without a better validation score
+    patience: int = setting(3, 1)  # epochs without a better validation score
+    tolerance: float = setting(0.003, 0, 1, was=0.0)  # the share by which a score must be better to count for that
     stop_on: str = setting("mrr", choices=("mrr", "acc@1", "acc@5", "acc@10", "acc@20"))  # that score
     validation_users: int = setting(5000, 1)  # the fixed sample that is scored during training
     refit: bool = False  # then train again on all rows
@@ -28,7 +29,7 @@ class TrainingSettings(Settings):
     learning_rate: float = 0.005  # AdamW's, for the dense weights
     weight_decay: float = 1.0
     curve_learning_rate: float = 0.01
-    embedding_learning_rate: float = 0.0004  # for the rows of POIs, cells and users
+    embedding_learning_rate: float = 0.0002  # for the rows of POIs, cells and users
     embedding_weight_decay: float = 0.0
     average_decay: float = setting(0.99, 0, 0.9999)  # of the dense weights' running average; 0 for none
     checkpoint_seconds: float = 120.0
@@ -43,15 +44,14 @@ class ModelSettings(Settings):
     dropout: float = setting(0.1, 0, 0.99)
     poi_dropout: float = setting(0.9, 0, 0.99)  # how often an input hides its POI's own row
     target_time: bool = False  # tell the model when the next check-in happens
+    timed_share: float = setting(0.0, 0, 1)  # of the training steps that are told it anyway, so that `at` works
     distance_term: bool = True  # the distance curve in the catalogue's score
     loss: str = setting("softmax", choices=("softmax", "full-softmax", "bce", "weighted-bce", "bpr", "bpr-max"))
     bpr_regularization: float = 0.01  # of BPR-max
     temperature: float = setting(1.0, 1e-6)  # of weighted-bce
     negatives: int = setting(16, 1, 4096)  # for each check-in
     exclude: str = setting("none", choices=("none", "visited", "anchor"))  # what the sampler leaves out
-    nearest: int = setting(
-        0, 0, 20_000
-    )  # draw among the target's so many nearest POIs; by log(1 + count) unless power is 0
+    nearest: int = setting(0, 0, 20_000)  # draw among the target's so many nearest POIs, as NearestSampler does
     popularity_weight: float = setting(0.5, 0, 1)  # this and the next two are NegativeSampler's
     power: float = 1.0
     decay_km: float = setting(1.0, 1e-6, 1e6)
@@ -62,6 +62,10 @@ class ModelSettings(Settings):
             raise InputError("a user may have visited all of a target's nearest POIs; with nearest, set exclude=none")
         if self.loss == "softmax" and (self.exclude != "none" or self.nearest):
             raise InputError("loss=softmax needs every POI to be drawable; set exclude=none and nearest=0")
+
+    @property
+    def takes_time(self) -> bool:
+        return self.target_time or self.timed_share > 0
 
 
 class _ByModel(type):
@@ -78,11 +82,6 @@ class Config(ModelSettings, TrainingSettings, DataSettings, metaclass=_ByModel):
     """`Config(model=NAME, ...)` is that model's config, with its defaults. docs/models.md lists the settings."""
 
     model: str = "msan-plus"
-
-    @classmethod
-    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Those that depend on another setting."""
-        return {}
 
     def __post_init__(self) -> None:
         if _config_type(self.model) is not type(self):

@@ -70,9 +70,8 @@ def comparison_text(comparison: pd.DataFrame, form: str = "table") -> str:
     rows = [["model", "seeds", *metrics, f"{comparison.attrs['metric']} less the best's (95% interval)", "train, s"]]
     for row in comparison.to_dict("records"):
         cells = [f"{row[key]:.3f}" + f" ±{row[f'{key} std']:.3f}" * (row["seeds"] > 1) for key in metrics]
-        difference = (
-            "{difference:+.3f} ({low:+.3f}, {high:+.3f})".format_map(row) if row["low"] or row["high"] else "best"
-        )  # type: ignore[arg-type]
+        difference = f"{row['difference']:+.3f} ({row['low']:+.3f}, {row['high']:+.3f})"
+        difference = difference if row["low"] or row["high"] else "best"
         seconds = "" if pd.isna(row["training_seconds"]) else f"{row['training_seconds']:,.0f}"
         rows.append(
             [terminal_text(str(row["name"])), "" if row["baseline"] else str(row["seeds"]), *cells, difference, seconds]
@@ -117,7 +116,9 @@ def write_recommendations(frames: Iterator[pd.DataFrame], form: str, out: TextIO
         out.writelines(map(_table, rounded))
     elif form == "csv":
         for number, frame in enumerate(rounded):
-            _write_csv(frame, out, ["user", "poi", "category"], header=number == 0)
+            _write_csv(
+                frame, out, [name for name in ("user", "poi", "category", "name") if name in frame], header=number == 0
+            )
     else:
         records = (record for frame in rounded for record in _records(frame))
         out.write("[" if form == "json" else '{"type": "FeatureCollection", "features": [')
@@ -149,9 +150,10 @@ def _feature(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _table(frame: pd.DataFrame) -> str:
-    rows = [["user", "rank", "poi", "score", "category", "km", "visit"]]
+    rows = [["user", "rank", "poi", "score", "category", "km", "visit", *["name"] * ("name" in frame)]]
     for row in _records(frame):
         km = "" if row["distance_km"] is None else f"{row['distance_km']:.2f}"
-        visit = "popular (no history)" if row["source"] == "popular" else "return" if row["is_return"] else "new"
+        visit = f"{row['source']} (no history)" if row["source"] != "model" else "return" if row["is_return"] else "new"
         rows.append([row["user"], str(row["rank"]), row["poi"], f"{row['score']:.3f}", row["category"], km, visit])
+        rows[-1] += [row["name"]] if "name" in row else []
     return table(rows, right=(1, 3, 5))

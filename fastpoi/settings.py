@@ -13,9 +13,12 @@ _MOST = 10**9
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
-def setting(default: Any, least: float = 0, most: float = _MOST, choices: tuple[str, ...] = ()) -> Any:
-    """A field with bounds or choices. They still hold where a subclass gives it another default."""
-    return field(default=default, metadata={"least": least, "most": most, "choices": choices})
+def setting(default: Any, least: float = 0, most: float = _MOST, choices: tuple[str, ...] = (), was: Any = None) -> Any:
+    """A field with bounds or choices. They still hold where a subclass gives it another default.
+
+    `was` is its value in a stored run that predates it, if that is not the default.
+    """
+    return field(default=default, metadata={"least": least, "most": most, "choices": choices, "was": was})
 
 
 def setting_name(spelled: str) -> str:
@@ -47,6 +50,17 @@ class Settings:
     @classmethod
     def names(cls) -> list[str]:
         return [own.name for own in fields(cls)]
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Those that depend on another setting."""
+        return {}
+
+    @classmethod
+    def earlier_values(cls) -> dict[str, Any]:
+        """Those of the settings that a stored run may lack, where they are not the defaults."""
+        declared = _declared(cast(Any, cls))
+        return {name: limits["was"] for name, (_, limits) in declared.items() if limits.get("was") is not None}
 
 
 @cache

@@ -37,9 +37,11 @@ class Operands(NamedTuple):
     points: Any  # [3, P]
     curve: Any
     exclude: Any  # [R, E], each row in order
+    offered: Any  # [1 or R, P]
     rows: Any
     pois: Any
     excluded: Any  # E
+    offered_stride: Any
     rate: Any  # 1 / the curve's unit
 
 
@@ -91,6 +93,15 @@ def _exclude(scores: tl.tensor, operands: tl.tuple, rows: tl.tuple, first: tl.te
 
 
 @triton.jit
+def _offer(scores: tl.tensor, operands: tl.tuple, rows: tl.tuple, pois: tl.tuple) -> tl.tensor:
+    """Hide the POIs that the top k may not hold."""
+    if operands.offered is not None:
+        pointers = operands.offered + rows[0][:, None] * reveal(operands.offered_stride) + pois[0][None, :]
+        scores = tl.where(tl.load(pointers, mask=rows[1][:, None] & pois[1][None, :], other=0) != 0, scores, -INFINITY)
+    return scores
+
+
+@triton.jit
 def _sort_key(scores: tl.tensor, ids: tl.tensor) -> tl.tensor:
     """An int64 that rises with the score, which is not NaN, and among equal scores falls with the id."""
     bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))
@@ -127,7 +138,8 @@ def reduce_kernel(
         present = pois < total
         scores, _ = score_tile(query, operands, rows, (pois, present), opened, P)
         scores, cursor = _exclude(tl.where(present[None, :], scores, -INFINITY), operands, rows, first, cursor)
-        peaks = tl.where(scores > peaks, scores, peaks)
+        allowed = _offer(scores, operands, rows, (pois, present))
+        peaks = tl.where(allowed > peaks, allowed, peaks)
         # "Not below", so that a NaN on either side counts against the target.
         above += tl.where(scores < threshold, 0, present[None, :].to(tl.int32))
         softmax = extend_softmax(softmax, scores * LOG2_E)[0]
@@ -168,19 +180,24 @@ def stretch_kernel(
         scores, _ = score_tile(query, operands, rows, (pois, present), opened, P)
         scores, cursor = _exclude(scores, operands, rows, origin + offset, cursor)
         if out.dtype.element_ty == tl.int64:
+            scores = _offer(scores, operands, rows, (pois, present))
             scores = tl.where(present[None, :] & (scores == scores), scores, -INFINITY)
             scores = _sort_key(scores, tl.minimum(pois, _LAST_ID)[None, :])
         pointers = out + program * length + places[None, :] + 0 * lanes[:, None]
         tl.store(pointers, scores, mask=mine[:, None])
 
 
-def open_catalogue(scorer: Any, rows: slice, exclude: Tensor | None = None) -> tuple[Tensor, Operands, Plan]:
+def open_catalogue(
+    scorer: Any, rows: slice, exclude: Tensor | None = None, offered: Tensor | None = None
+) -> tuple[Tensor, Operands, Plan]:
     """The kernels' arguments for some rows of a call's scorer."""
     query, anchors = aligned(scorer.query[rows]), None if scorer.anchors is None else scorer.anchors[:, rows]
     given = scorer.table, scorer.bias, anchors, scorer.points, scorer.curve
     tensors = (None if x is None else aligned(x) for x in given)
     sizes = len(query), len(scorer.table), 0 if exclude is None else exclude.shape[1]
-    operands = Operands._make([*tensors, exclude, *map(conceal, sizes), 1 / scorer.unit])
+    stride = 0 if offered is None or len(offered) == 1 else len(scorer.table)
+    offered = None if offered is None else aligned(offered[rows] if stride else offered).view(torch.int8)
+    operands = Operands._make([*tensors, exclude, offered, *map(conceal, (*sizes, stride)), 1 / scorer.unit])
     size = query.shape[1]
     features = {"size": size, "width": min(tensor_core_width(size), 64), "precision": "tf32x3"}
     return query, operands, curves_plan((None, scorer.curve, None, None), scorer.unit, **features)
@@ -199,7 +216,7 @@ def scan_catalogue(call: Any, found: Any) -> None:
 def _scan_rows(call: Any, found: Any, rows: slice, length: int) -> None:
     excluding = call.exclude is not None and call.exclude.shape[1] > 0
     exclude = call.exclude[rows].contiguous().sort().values if excluding else None
-    query, operands, plan = open_catalogue(call.scorer, rows, exclude)
+    query, operands, plan = open_catalogue(call.scorer, rows, exclude, call.offered)
     firsts = torch.arange(0, len(call.scorer.table), length, device=query.device).repeat(len(query), 1)
 
     def cursors(at: Tensor) -> Tensor | None:

@@ -9,6 +9,7 @@ import pytest
 from bench import report
 from fastpoi import Config, cli
 from fastpoi.data.options import ReadOptions
+from tests.cities import EVERY_MODEL, MODELS, PUBLISHED
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -50,17 +51,25 @@ def settings_table(page, first_cell):
     return {name: (row[1:], i) for row in rows for i, name in enumerate(re.findall(r"`(\w+)`", row[0]))}
 
 
+def has_default(config, name, cells, index, column):
+    values = cells[column].replace("`", "").split(", ")
+    value = values[min(index, len(values) - 1)].replace(",", "")
+    if name not in config.names():
+        return value == "-"
+    value = None if value == "none" and getattr(config, name) is None else value
+    return Config(model=config.model, **{name: value}) == config
+
+
 def test_the_manual_has_every_setting_with_its_default():
-    listed = settings_table("models.md", "Setting")
-    configs = [Config(model=name) for name in ("msan-plus", "msan", "bilstm", "custom")]
-    assert listed.keys() == set().union(*(config.names() for config in configs)) - {"model", *ReadOptions.names()}
-    for name, (cells, index) in listed.items():
-        for config, cell in zip(configs[:3], cells, strict=False):
-            values = (cell or cells[0]).replace("`", "").split(", ")
-            value = values[min(index, len(values) - 1)].replace(",", "")
-            value = None if value == "none" and getattr(config, name) is None else value
-            assert (
-                value == "-" if name not in config.names() else Config(model=config.model, **{name: value}) == config
-            ), name
+    """An empty cell, or none, means the value of msan-plus."""
+    main, published = settings_table("models.md", "Setting"), settings_table("baselines.md", "Setting")
+    names = set().union(*(Config(model=model).names() for model in (*EVERY_MODEL, "custom")))
+    assert main.keys() | published.keys() == names - {"model", *ReadOptions.names()}
+    for listed, models in ((main, MODELS), (published, PUBLISHED)):
+        for column, config in enumerate(Config(model=model) for model in models):
+            for name in listed.keys() | (main.keys() & config.names()):
+                cells, index = listed.get(name, ([""] * len(models), 0))
+                shown = (cells, index, column) if cells[column] else (*main[name], 0)
+                assert has_default(config, name, *shown), (config.model, name)
     reading = set(re.findall(r"`(\w+)`|--set (\w+)=|--(\w+)", (ROOT / "docs" / "data.md").read_text()))
     assert set(ReadOptions.names()) <= set(map("".join, reading))

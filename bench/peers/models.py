@@ -99,7 +99,14 @@ def encode_tiles(encoder: nn.Module, tiles: Tensor) -> Tensor:
     return x.mean(1)
 
 
-def _catalogue(model: nn.Module, batch: dict[str, Any], rows: Tensor, query: Tensor, lookup: curves.Lookup) -> Tensor:
+def _catalogue(
+    model: nn.Module,
+    batch: dict[str, Any],
+    rows: Tensor,
+    query: Tensor,
+    lookup: curves.Lookup,
+    hidden: Tensor | None = None,
+) -> Tensor:
     vectors, ids = take(rows, batch["candidate_rows"]), batch["candidates"]
     if model.embedding.composed:
         vectors = take(vectors.sum(1), batch["candidate_index"])
@@ -108,8 +115,10 @@ def _catalogue(model: nn.Module, batch: dict[str, Any], rows: Tensor, query: Ten
         own = curves.prepare(ids[:1, 0], batch["anchors"])[1]
         far = curves.km(own[..., None], model.head.scorer.points.view(torch.float32)[:, ids])
         scores = scores + lookup(curve.values, far[None] / curve.unit)[0, 0]
-    if model.head.prior is not None:
-        scores = scores + model.head.prior[ids]
+    if (term := getattr(model.head, "crowd_term", None)) is not None:
+        features, context = batch["crowd"], term.context(term.norm(hidden))[:, None]
+        terms = ((features @ term.hidden.T + context).relu() @ term.output + features @ term.direct) * features[..., -1]
+        scores = scores + batch["priors"] * term.prior_weight + terms
     if model.config.loss == "bce":
         scores = scores - math.log(model.config.negatives)
     weights = batch["log_weights"]
@@ -160,7 +169,8 @@ def msan_loss(model: nn.Module, batch: dict[str, Any], rows: Tensor, padded: Pad
             biases = [_bias(lookup, layer.self_attn.relation.curves(), *pair) for pair in intervals]
         x = causal_layer(layer, x, padded, biases)
     if config.return_heads:
-        poi = _catalogue(model, batch, rows, model.head.output(model.head.norm(take(x, batch["asking"]))), lookup)
+        hidden = take(x, batch["asking"])
+        poi = _catalogue(model, batch, rows, model.head.output(model.head.norm(hidden)), lookup, hidden)
         return poi + _returns(model.head.returns, x, batch, padded, intervals, lookup)
 
     semantic, intention = model.intention.semantic_encoder, 0

@@ -15,6 +15,8 @@ namespace {
 #include "returns.h"
 #include "dense.h"
 #include "catalogue.h"
+#include "best.h"
+#include "scan.h"
 #include "cross_entropy.h"
 #include "rows.h"
 #include "matching.h"

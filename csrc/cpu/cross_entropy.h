@@ -22,8 +22,14 @@ struct Panel {
 class CrossEntropyTiles : CatalogueTiles {
 public:
     CrossEntropyTiles(const Catalogue& c, Floats weights, const CatalogueGradients& grads, const Panel& panel)
-        : CatalogueTiles(c, LOG2E, bool(grads.curve)), weights(weights), grads(grads), panel(panel), pitch(padded(size)),
-          queries(CATALOGUE_LANES * pitch), dtable(CHUNK_POIS * pitch), dbias(CHUNK_POIS * L) {
+        : CatalogueTiles(c, LOG2E, bool(grads.curve)),
+          weights(weights),
+          grads(grads),
+          panel(panel),
+          pitch(padded(size)),
+          queries(CATALOGUE_LANES * pitch),
+          dtable(CHUNK_POIS * pitch),
+          dbias(CHUNK_POIS * L) {
         dcurve.reset();
     }
 
@@ -66,7 +72,8 @@ public:
                     product(size, width, n, {c.table.at(first + at), 1, c.table.stride[0]}, tile, width,
                             dquery + block * pitch * CATALOGUE_LANES, width, true, &upcoming);
                 if (grads.table)
-                    product(n, pitch, count, {tile, width, 1}, queries, pitch, sums + at * pitch, pitch, true, &upcoming);
+                    product(n, pitch, count, {tile, width, 1}, queries, pitch, sums + at * pitch, pitch, true,
+                            &upcoming);
             }
             if (grads.curve) dcurve.flush(curve, curve_sums);
         }
@@ -142,7 +149,8 @@ void cross_entropy_gradients(const Catalogue& c, bool finds_lse, Floats weights,
                 CrossEntropyTiles t(c, weights, grads, panel);
                 for (int64_t s; tasks.take(s);)
                     for (int64_t start = chunks * s / stretches, at = start; at < chunks * (s + 1) / stretches; at++)
-                        visit(t, s, at == start, at * CHUNK_POIS, std::min<int64_t>(CHUNK_POIS, pois - at * CHUNK_POIS));
+                        visit(t, s, at == start, at * CHUNK_POIS,
+                              std::min<int64_t>(CHUNK_POIS, pois - at * CHUNK_POIS));
             });
         };
         if (finds_lse) {
@@ -162,7 +170,8 @@ void cross_entropy_gradients(const Catalogue& c, bool finds_lse, Floats weights,
         parallel(threads, grads.query ? ceil_div(panel.stop - row, CATALOGUE_LANES) : 0, [&](Tasks& tasks) {
             for (int64_t block; tasks.take(block);) {
                 float* sums = dquery + block * CATALOGUE_LANES * pitch;
-                for (int64_t s = 1; s < stretches; s++) add_row(sums, sums + s * lanes * pitch, CATALOGUE_LANES * pitch);
+                for (int64_t s = 1; s < stretches; s++)
+                    add_row(sums, sums + s * lanes * pitch, CATALOGUE_LANES * pitch);
                 const int64_t first = row + block * CATALOGUE_LANES;
                 columns_to_rows(sums, [&](int64_t i) { return grads.query.at(first + i); },
                                 std::min<int64_t>(CATALOGUE_LANES, panel.stop - first), size,

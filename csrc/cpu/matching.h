@@ -38,7 +38,8 @@ public:
     template <class Visit>
     INLINE void each_pair(int lane, int64_t first, int rows, Visit visit) const {
         const Floats& planes = m.relation.key_planes;
-        const float *day = planes.at(DAY), *second = planes.at(SECOND), *x = planes.at(X), *y = planes.at(Y), *z = planes.at(Z);
+        const float *day = planes.at(DAY), *second = planes.at(SECOND), *x = planes.at(X), *y = planes.at(Y),
+                    *z = planes.at(Z);
         const vf own_x = load(places[0] + lane), own_y = load(places[1] + lane), own_z = load(places[2] + lane);
         const vf own_day = load(times[DAY] + lane), own_second = load(times[SECOND] + lane);
         const vi own_last = load(last + lane);
@@ -63,7 +64,8 @@ private:
 template <class Visit>
 INLINE void each_candidate_block(const Matching& m, MatchingTiles& t, int64_t sequence, Visit visit) {
     const int64_t* span = m.relation.key_spans.at(sequence);
-    const int64_t each = m.ids.shape[0] / std::max<int64_t>(m.values.shape[0], 1), end = (span[START] + span[LENGTH]) * each;
+    const int64_t each = m.ids.shape[0] / std::max<int64_t>(m.values.shape[0], 1),
+                  end = (span[START] + span[LENGTH]) * each;
     for (int64_t first = span[START] * each; first < end; first += MATCHING_LANES) {
         const int lanes = std::min<int64_t>(MATCHING_LANES, end - first);
         for (int64_t at = first + lanes; at < std::min(first + 2 * lanes, end); at++)
@@ -116,13 +118,15 @@ void matching_backward(const Matching& m, Floats grad, Floats dvalues, Floats dv
                     rows = std::min<int64_t>(MATCHING_ROWS, stop - j);
                     for (int lane = 0; lane < t.width; lane += L) {
                         auto own = [&](int term) { return load_first(grad.at(term) + first + lane, t.count - lane); };
-                        t.each_pair(lane, j, rows, [by_km = own(0), by_time = own(1), plain = own(2), tile = &t.tile[0]](
-                                                       int64_t at, vf km, vf seconds, vi seen) {
-                            store(tile + at, seen ? by_km * km + (by_time * seconds + plain) : vf{});
-                        });
+                        t.each_pair(lane, j, rows,
+                                    [by_km = own(0), by_time = own(1), plain = own(2), tile = &t.tile[0]](
+                                        int64_t at, vf km, vf seconds, vi seen) {
+                                        store(tile + at, seen ? by_km * km + (by_time * seconds + plain) : vf{});
+                                    });
                     }
                     const int64_t offset = (j - begin) * pitch;
-                    product(t.count, pitch, rows, {t.tile, 1, t.width}, values + offset, pitch, own_sums, pitch, j > begin);
+                    product(t.count, pitch, rows, {t.tile, 1, t.width}, values + offset, pitch, own_sums, pitch,
+                            j > begin);
                     product(rows, pitch, t.count, {t.tile, t.width, 1}, vectors, pitch, sums + offset, pitch, true);
                 }
                 for (int i = 0; i < t.count; i++) trim_row(dvectors.at(first + i), own_sums + i * pitch, size);
@@ -140,21 +144,26 @@ void match_catalogue(const Matching& m, Longs asking, Floats out, int threads) {
         MatchingTiles t(m);
         for (int64_t task; tasks.take(task);) {
             const int64_t first = task * MATCHING_LANES;
-            t.start(std::min<int64_t>(MATCHING_LANES, pois - first), [&](int i) { return first + i; }, [](int) { return 0; });
+            t.start(
+                std::min<int64_t>(MATCHING_LANES, pois - first), [&](int i) { return first + i; },
+                [](int) { return 0; });
             t.take_vectors([&](int64_t i) { return m.table.at(first + i); });
             vf sums[MATCHING_LANES / L] = {};
             for (int64_t query = 0, sequence = 0, j = 0; query < asking.shape[0]; query++) {
-                for (const int64_t* span; span = m.relation.key_spans.at(sequence), asking[query] >= span[START] + span[LENGTH];)
+                for (const int64_t* span;
+                     span = m.relation.key_spans.at(sequence), asking[query] >= span[START] + span[LENGTH];)
                     sequence++, j = span[START] + span[LENGTH], std::fill_n(sums, MATCHING_LANES / L, vf{});
                 for (int rows; j <= asking[query]; j += rows) {
                     t.fill(j, rows = std::min<int64_t>(MATCHING_ROWS, asking[query] + 1 - j));
                     for (int lane = 0; lane < t.width; lane += L) {
                         vf sum{};
-                        t.each_pair(lane, j, rows, [&, tile = &t.tile[0]](int64_t at, vf km, vf, vi) { sum += load(tile + at) * km; });
+                        t.each_pair(lane, j, rows,
+                                    [&, tile = &t.tile[0]](int64_t at, vf km, vf, vi) { sum += load(tile + at) * km; });
                         sums[lane / L] += sum;
                     }
                 }
-                for (int lane = 0; lane < t.count; lane += L) store_first(out.at(query) + first + lane, sums[lane / L], t.count - lane);
+                for (int lane = 0; lane < t.count; lane += L)
+                    store_first(out.at(query) + first + lane, sums[lane / L], t.count - lane);
             }
         }
     });

@@ -4,7 +4,10 @@
 class AddedMask {
 public:
     AddedMask(const Floats& mask, const Scores& s)
-        : mask(mask), s(s), rows(bool(mask) * MOST_QUERIES * FORWARD_KEYS), columns(bool(mask) * FORWARD_KEYS * MOST_QUERIES) {}
+        : mask(mask),
+          s(s),
+          rows(bool(mask) * MOST_QUERIES * FORWARD_KEYS),
+          columns(bool(mask) * FORWARD_KEYS * MOST_QUERIES) {}
 
     void add_to(Tile tile) {
         const int32_t* slots = s.pairs.keys.slots + tile.first_row;
@@ -65,13 +68,17 @@ public:
         const Rows q = s.block_rows(a.scoring.q);
         for (int lane = 0; lane < tile.width; lane += L) {
             const int first = tile.first_lane + lane, in_block = first - s.first_query;
-            auto unit = [&](int i) { return std::max<int64_t>(a.tables.units[queries.start + queries.slots[s.first_query + i]], 1); };
+            auto unit = [&](int i) {
+                return std::max<int64_t>(a.tables.units[queries.start + queries.slots[s.first_query + i]], 1);
+            };
             const vf reach = s.gather(in_block, 0, unit) * (rows * 1.0001f);
             const vf own_day = load(queries.plane(DAY) + first), own_second = load(queries.plane(SECOND) + first);
             for (int j = 0, key = tile.first_row; j < tile.rows; j++, key++) {
-                const vf days = own_day - day[key], seconds = own_second - second[key], gap = vabs(days * 86400.f + seconds);
+                const vf days = own_day - day[key], seconds = own_second - second[key],
+                         gap = vabs(days * 86400.f + seconds);
                 float* scores = s.tile + j * tile.width + lane;
-                for (uint32_t near = lanes_above(load(scores) == -INFINITY ? vf{} : reach, gap); near; near &= near - 1) {
+                for (uint32_t near = lanes_above(load(scores) == -INFINITY ? vf{} : reach, gap); near;
+                     near &= near - 1) {
                     const int i = __builtin_ctz(near), query = in_block + i;
                     const int64_t row = std::abs(int64_t(days[i]) * 86400 + int64_t(seconds[i])) / unit(query);
                     if (row >= rows) continue;

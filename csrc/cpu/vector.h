@@ -16,6 +16,15 @@ INLINE vf splat(float x) { return x - vf{}; }
 INLINE vi splat(int32_t x) { return x + vi{}; }
 INLINE vf load(const float* from) { return *reinterpret_cast<const unaligned_vf*>(from); }
 INLINE vi load(const int32_t* from) { return (vi)load(reinterpret_cast<const float*>(from)); }
+INLINE vf load(const int16_t* from) {
+#if FASTPOI_LANES == 16
+    return _mm512_maskz_cvtepi32_ps(0xffff,
+                                    _mm512_maskz_cvtepi16_epi32(0xffff, _mm256_loadu_si256((const __m256i*)from)));
+#else
+    typedef int16_t shorts __attribute__((vector_size(2 * L), may_alias, aligned(2)));
+    return __builtin_convertvector(__builtin_convertvector(*reinterpret_cast<const shorts*>(from), vi), vf);
+#endif
+}
 INLINE void store(float* to, vf x) { *reinterpret_cast<unaligned_vf*>(to) = x; }
 INLINE vi vmin(vi a, vi b) { return a < b ? a : b; }
 INLINE vi vmax(vi a, vi b) { return a > b ? a : b; }

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 PARTS = ("train", "validation", "test")
 
@@ -16,6 +17,15 @@ class Categories:
     names: list[str]  # [C]
     parent: np.ndarray  # int32 [C] index into parent_names, -1 for none
     parent_names: list[str]
+
+
+@dataclass(frozen=True)
+class Unvisited:
+    """The POIs of a POI file that have no check-in."""
+
+    ids: pa.Array
+    coords: np.ndarray  # NaN for none
+    category: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -33,3 +43,11 @@ class Checkins:
     categories: Categories
     part: np.ndarray | None = None  # int8 [N] index into PARTS, where the files give the split
     trajectory: np.ndarray | None = None  # int32 [N] numbers of their trajectory ids, if they have any
+    names: tuple[pa.Array, pa.Array] | None = None  # POI ids and their names; of two entries the first counts
+    unvisited: Unvisited | None = None
+
+    def names_of(self, ids: pa.Array) -> pa.Array:
+        """Empty for a POI that has none."""
+        if self.names is None:
+            return pa.repeat("", len(ids))
+        return self.names[1].take(pc.index_in(ids, self.names[0])).fill_null("")

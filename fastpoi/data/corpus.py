@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 import numpy as np
@@ -40,15 +40,23 @@ class Corpus:
     poi_ids: pa.Array
     category_ids: pa.Array
     category_names: pa.Array
+    # These two are empty, and are not stored, where there are none.
+    poi_names: pa.Array = field(default_factory=lambda: pa.array([], pa.large_string()))
+    inherited: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))  # [N]: learned by the run it started from
 
     @classmethod
     def build(cls, checkins: Checkins, split: Partition) -> Corpus:
         training = split.part == 0
         coords, category = poi_attributes(checkins, training)
+        poi_ids = checkins.poi_ids
+        if (unvisited := checkins.unvisited) is not None:  # they are numbered after the others
+            coords, category = np.concatenate([coords, unvisited.coords]), np.append(category, unvisited.category)
+            poi_ids = pa.concat_arrays([poi_ids, unvisited.ids])
+        names = poi_ids[:0] if checkins.names is None else checkins.names_of(poi_ids)
         listed, placed = checkins.categories, ~np.isnan(coords[:, 0])
         if not placed.all():
             coords = borrow_coords(coords, owners(checkins.user_offsets)[training], checkins.poi[training])
-        texts = (split.dropped.user_ids, checkins.user_ids, checkins.poi_ids, listed.ids, listed.names)
+        texts = (split.dropped.user_ids, checkins.user_ids, poi_ids, listed.ids, listed.names, names)
         return cls(
             checkins.user_offsets,
             checkins.poi,
@@ -139,15 +147,14 @@ class Corpus:
         keys = distinct_keys(users, pois)
         return np.bincount(keys.astype(np.int32), minlength=self.pois)  # the lower halves
 
-    @cached_property
-    def most_popular(self) -> np.ndarray:
-        """[P] POIs, those with the most check-ins first."""
-        return np.argsort(-self.poi_counts, kind="stable")
+    def training_checkins(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The users, POIs and times of the training rows."""
+        rows = self.part == 0
+        return np.repeat(np.arange(self.users, dtype=np.int32), self.training_counts), self.poi[rows], self.time[rows]
 
     def visits(self) -> tuple[np.ndarray, np.ndarray]:
         """The distinct pairs of user and POI."""
-        users = np.repeat(np.arange(self.users, dtype=np.int32), self.training_counts)
-        return split_keys(distinct_keys(users, self.poi[self.part == 0]))
+        return split_keys(distinct_keys(*self.training_checkins()[:2]))
 
     def user_of(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.user_offsets, rows, "right") - 1
@@ -160,19 +167,20 @@ class Corpus:
     def to_arrays(self) -> dict[str, np.ndarray]:
         """Every field as numbers. A text field becomes its UTF-8 bytes and their offsets."""
         arrays = {}
-        for field in fields(self):
-            value = getattr(self, field.name)
+        for name, value in ((own.name, getattr(self, own.name)) for own in fields(self)):
+            if name in ("poi_names", "inherited") and not len(value):
+                continue
             if isinstance(value, pa.Array):
                 _, ends, text = value.buffers()
                 offsets = np.frombuffer(ends, np.int64)[value.offset :][: len(value) + 1]
-                arrays[f"{field.name}.offsets"] = offsets - offsets[0]
+                arrays[f"{name}.offsets"] = offsets - offsets[0]
                 value = np.frombuffer(text or b"", np.uint8)[offsets[0] : offsets[-1]]
-            arrays[field.name] = np.ascontiguousarray(value)
+            arrays[name] = np.ascontiguousarray(value)
         return arrays
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> Corpus:
-        values = {field.name: arrays[field.name] for field in fields(cls)}
+        values = {own.name: arrays[own.name] for own in fields(cls) if own.name in arrays}
         for name, text in values.items():
             if (offsets := arrays.get(f"{name}.offsets")) is not None:
                 values[name] = pa.LargeStringArray.from_buffers(

@@ -23,6 +23,7 @@ class ReadOptions(Settings):
     date_column: str | None = None  # where the date and the time of day are apart
     latitude_column: str | None = None
     longitude_column: str | None = None
+    name_column: str | None = None  # of the POI
     offset_column: str | None = None
     category_column: str | None = None
     category_id_column: str | None = None

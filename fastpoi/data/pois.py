@@ -4,24 +4,13 @@ import numpy as np
 import pandas as pd
 
 from fastpoi.data.checkins import Checkins
+from fastpoi.data.geometry import distance_km
 from fastpoi.data.pairs import pair_keys, split_keys
 from fastpoi.data.sequences import owners
 from fastpoi.data.text import quoted
 from fastpoi.errors import InputError
 
-EARTH_RADIUS_KM = 6371.0088
 APART_KM = 200  # rows of one POI that are so far apart are strays, or another POI's
-
-
-def distance_km(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The great-circle distance between degrees [..., 2] that broadcast."""
-    a, b = np.radians(a), np.radians(b)
-    half = np.sin((a - b) / 2) ** 2
-    return (
-        2
-        * EARTH_RADIUS_KM
-        * np.arcsin(np.sqrt(np.minimum(half[..., 0] + np.cos(a[..., 0]) * np.cos(b[..., 0]) * half[..., 1], 1)))
-    )
 
 
 def commonest(group: np.ndarray, value: np.ndarray, groups: int) -> np.ndarray:

@@ -75,6 +75,8 @@ def split_checkins(checkins: Checkins, settings: SplitSettings = _DEFAULTS) -> t
         ("users", "check-ins", max(settings.min_user_checkins, floor)),
         ("users", "POIs", settings.min_user_pois),
     ):
+        if least > 0 and owner == "POIs":
+            checkins = replace(checkins, unvisited=None)
         if least > 1:
             columns = {"POIs": checkins.poi, "users": owners(checkins.user_offsets)}
             enough = _counts(columns[owner], columns.get(counted)) >= least
@@ -172,7 +174,7 @@ def _targets(
 
 
 def _dropped(everything: Checkins, kept: Checkins) -> Dropped:
-    if everything is kept:
+    if everything.poi is kept.poi:
         return Dropped(np.zeros(0, np.int64), np.zeros(0, np.int64), kept.time[:0], kept.user_ids[:0])
     gone = everything.user_ids.filter(pc.invert(pc.is_in(everything.user_ids, kept.user_ids)))
     user = pc.index_in(everything.user_ids, pa.concat_arrays([kept.user_ids, gone])).to_numpy()[

@@ -26,6 +26,7 @@ class Sequences:
     next_time: np.ndarray | None = None  # [T] of the check-in to be predicted, if the model is told it
     next_clock: np.ndarray | None = None
     asks: np.ndarray | None = None  # [Q] in order: the check-ins to predict after, if not each sequence's last
+    here: np.ndarray | None = None  # [B, 2] where each sequence's user is now, if not at their last check-in
     length_bound: int = 0  # at least the longest sequence, if batches are to share one shape
 
     @cached_property
@@ -41,6 +42,11 @@ class Sequences:
     @property
     def asking(self) -> np.ndarray:
         return self.offsets[1:] - 1 if self.asks is None else self.asks
+
+    @property
+    def is_asked_elsewhere(self) -> bool:
+        """Whether some check-in asks at another time or place than its own."""
+        return self.here is not None or self.next_time is not None
 
     @property
     def max_length(self) -> int:
@@ -66,11 +72,15 @@ class Sequences:
         count[order] = rank - np.maximum.accumulate(rank * first)
         return previous, count
 
+    def has_visited(self, checkins: np.ndarray, pois: np.ndarray) -> np.ndarray:
+        """Whether each of `pois` is a POI of its sequence up to that one of `checkins`. The two broadcast."""
+        keys, order, first = self._by_poi
+        found = find(keys[first], pair_keys(self.sequence[checkins], np.maximum(pois, 0)))
+        return (pois >= 0) & (found >= 0) & (order[first][found] <= checkins)
+
     def returning(self) -> np.ndarray:
         """Whether each target is a POI of its sequence so far."""
-        keys, order, first = self._by_poi
-        found = find(keys[first], pair_keys(self.sequence, np.maximum(self.target, 0)))
-        return (self.target >= 0) & (found >= 0) & (order[first][found] <= np.arange(len(order)))
+        return self.has_visited(np.arange(len(self.poi)), self.target)
 
 
 def owners(offsets: np.ndarray) -> np.ndarray:

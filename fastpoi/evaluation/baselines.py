@@ -9,15 +9,17 @@
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 
+from fastpoi.data.corpus import Corpus
 from fastpoi.data.histories import HistoryRows
 from fastpoi.data.pairs import ragged, split_keys
 from fastpoi.data.sequences import spread
 from fastpoi.evaluation.visits import Visits
-from fastpoi.ops.catalogue import scan_catalogue
+from fastpoi.ops.catalogue import Scan, scan_catalogue
 from fastpoi.ops.curves import MAX_KNOTS, Curve
 from fastpoi.ops.trajectory import unit_vectors
 
@@ -28,18 +30,31 @@ NEARBY_UNIT_KM, NEARBY_POWER = 0.05, 1.5
 _CHUNK_ROWS = 1 << 18
 
 
+class Popularity:
+    """The logarithm of the `nearby` baseline's scores if `by_distance`, and otherwise of `popular`'s."""
+
+    def __init__(self, corpus: Corpus, by_distance: bool) -> None:
+        counts = corpus.poi_users if by_distance else corpus.poi_counts
+        self.prior, self.vectors = torch.tensor(np.log(np.maximum(counts, 0.5))).float(), torch.zeros(len(counts), 1)
+        self.points = unit_vectors(torch.tensor(corpus.poi_coords)).float() if by_distance else None
+        # The knots double 1 + km / unit, so equal steps give its power.
+        self.curve = Curve(-NEARBY_POWER * math.log(2) * torch.arange(MAX_KNOTS)[None], NEARBY_UNIT_KM)
+
+    def scan(self, anchors: np.ndarray, **wanted: Any) -> Scan:
+        """`scan_catalogue`, from degrees [R, 2]."""
+        distance = (
+            None if self.points is None else (self.curve, unit_vectors(torch.tensor(anchors)).float(), self.points)
+        )
+        return scan_catalogue(torch.zeros(len(anchors), 1), self.vectors, self.prior, distance, **wanted)
+
+
 def baseline_ranks(visits: Visits, histories: HistoryRows, new_only: bool = False) -> dict[str, np.ndarray]:
     """The rank of each target's POI, from 1; with `new_only`, among the POIs that its user has not visited."""
     corpus, targets = visits.corpus, histories.target
     counts, wanted = corpus.poi_counts, corpus.poi[targets]
     popular = len(counts) - np.searchsorted(np.sort(counts), counts[wanted]).astype(np.int64)
     ranks = {name: popular.copy() for name in BASELINES}
-    prior, points = (
-        torch.tensor(np.log(np.maximum(corpus.poi_users, 0.5))).float(),
-        unit_vectors(torch.tensor(corpus.poi_coords)).float(),
-    )
-    # The knots double 1 + km / unit, so equal steps give its power.
-    curve = Curve(-NEARBY_POWER * math.log(2) * torch.arange(MAX_KNOTS)[None], NEARBY_UNIT_KM)
+    nearby = Popularity(corpus, by_distance=True)
     sizes = targets - corpus.user_offsets[corpus.user_of(targets)]
     for index in np.split(np.arange(len(targets)), np.flatnonzero(np.diff(np.cumsum(sizes) // _CHUNK_ROWS)) + 1):
         own, exclude = histories.select(index), None
@@ -50,9 +65,9 @@ def baseline_ranks(visits: Visits, histories: HistoryRows, new_only: bool = Fals
             ranks["popular"][index] = ranks["frequent"][index] = ranks["decayed"][index] = popular[index] - ahead
         else:
             ranks["frequent"][index], ranks["decayed"][index] = _by_own_visits(visits, own, popular[index])
-        distance = curve, points[:, torch.from_numpy(corpus.poi[own.last]).long()], points
-        nothing = torch.zeros(len(index), 1), torch.zeros(len(counts), 1)
-        found = scan_catalogue(*nothing, prior, distance, exclude, targets=torch.from_numpy(wanted[index]).long())
+        found = nearby.scan(
+            corpus.poi_coords[corpus.poi[own.last]], exclude=exclude, targets=torch.from_numpy(wanted[index]).long()
+        )
         ranks["nearby"][index] = found.counts.numpy()
     return ranks
 

@@ -31,7 +31,6 @@ class Ranker:
 
     def __init__(self, model: Recommender, backend: str = "auto") -> None:
         self.model, self.backend = model, backend
-        self._served: tuple[int, Catalogue] | None = None
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -43,21 +42,11 @@ class Ranker:
     def catalogue(self) -> Catalogue:
         return self.model.catalogue()
 
-    def _offering(self, min_visitors: int) -> Catalogue:
-        if min_visitors <= 1:
-            return self.catalogue
-        if (served := self._served) is None or served[0] != min_visitors:
-            served = self._served = (
-                min_visitors,
-                self.model.catalogue(self.model.corpus.poi_visitors >= min_visitors),
-            )
-        return served[1]
-
     def _batch(self, sequences: Sequences) -> Batch:
         return to_device(self.model.prepare(sequences), self.model.embedding.weight.device)
 
-    def _scores(self, sequences: Sequences, catalogue: Catalogue) -> Scores:
-        return self.model.predict(sequences, self._batch(sequences), catalogue)
+    def _scores(self, sequences: Sequences) -> Scores:
+        return self.model.predict(sequences, self._batch(sequences), self.catalogue)
 
     def top(
         self,
@@ -65,18 +54,18 @@ class Ranker:
         k: int,
         exclude: np.ndarray = NO_KEYS,
         include: np.ndarray = NO_KEYS,
-        min_visitors: int = 0,
+        offered: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Scores.top, among the POIs that have `min_visitors`."""
+        """Scores.top."""
         with self._running():
-            return self._scores(sequences, self._offering(min_visitors)).top(k, exclude, include)
+            return self._scores(sequences).top(k, exclude, include, offered)
 
     def ranks(
         self, sequences: Sequences, targets: np.ndarray, k: int = 0, visited: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Scores.rank."""
         with self._running():
-            return self._scores(sequences, self.catalogue).rank(targets, k, visited)
+            return self._scores(sequences).rank(targets, k, visited)
 
     def explain(self, sequence: Sequences) -> tuple[np.ndarray | None, np.ndarray | None]:
         """For one sequence: the weight of each check-in, and the chance of each next category, if known.
@@ -109,6 +98,7 @@ def rank_targets(
     share: tuple[int, int] = (0, 1),
     k: int = 0,
     visits: Visits | None = None,
+    target_time: bool = False,
 ) -> Ranked:
     """The model's rank of each target row, and its best `k` POIs; with `visits`, among those not yet visited.
 
@@ -121,7 +111,7 @@ def rank_targets(
     histories = corpus.histories(targets, config.history).recent(config.context, stride)
     for number, index in enumerate(_batches(histories)):
         if number % share[1] == share[0]:
-            rows, sequences = targets[index], before(corpus, histories.select(index), config.target_time)
+            rows, sequences = targets[index], before(corpus, histories.select(index), target_time or config.target_time)
             visited = None if visits is None else visits.before(rows)
             ranked.ranks[index], ranked.best[index] = ranker.ranks(
                 sequences, corpus.poi[rows].astype(np.int64), k, visited
@@ -137,7 +127,9 @@ def _batches(histories: HistoryRows) -> Iterator[np.ndarray]:
     stops = np.append(firsts[1:], len(histories.target))[: len(firsts)]
     lengths = histories.lengths[stops - 1]
     order = np.argsort(lengths, kind="stable")
-    cost = np.maximum(np.maximum(1 / (4 * _ROWS), lengths / _SLOTS), lengths * (stops - firsts) / _PAIRS)[order]
+    cost = np.maximum(
+        np.maximum((stops - firsts) / (4 * _ROWS), lengths / _SLOTS), lengths * (stops - firsts) / _PAIRS
+    )[order]
     for own in np.split(order, np.flatnonzero(np.diff(np.cumsum(cost) // 1)) + 1) if len(order) else ():
         yield spread(firsts[own], stops[own])[1]
 

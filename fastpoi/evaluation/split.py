@@ -102,6 +102,7 @@ class Split:
         coords: [P, 2] degrees, or None. Where `placed` is false they are borrowed.
         counts, visitors: [P] check-ins and distinct users, in training rows.
         categories: [P] numbers, and -1 for none.
+        checkins: the users, POIs and Unix times of the training rows, for NextPOIHead.
     """
 
     def __init__(self, corpus: Corpus, settings: DataSettings, notes: dict[str, int]) -> None:
@@ -114,6 +115,7 @@ class Split:
     counts = cached_property(lambda self: torch.tensor(self.corpus.poi_counts))
     visitors = cached_property(lambda self: torch.tensor(self.corpus.poi_users))
     categories = cached_property(lambda self: torch.tensor(self.corpus.poi_category, dtype=torch.int64))
+    checkins = cached_property(lambda self: tuple(torch.tensor(own).long() for own in self.corpus.training_checkins()))
     sizes = cached_property(lambda self: self.corpus.sizes())
     _visits = cached_property(lambda self: Visits(self.corpus))
 
@@ -175,16 +177,19 @@ class Split:
         new_only: bool = False,
         context: int = 100,
         batch_size: int = 256,
+        target_time: bool = False,
         verbose: bool = False,
     ) -> tuple[pd.DataFrame, dict[str, Any]]:
-        """`ranks` and `evaluate` from one pass."""
+        """`ranks` and `evaluate` from one pass. `target_time` is for a run's own model."""
+        if target_time and not isinstance(score, Ranker):
+            raise InputError("target_time is for a run's own model; a batch for scoring holds nothing of its targets")
         corpus, targets, cutoffs = self.corpus, self._targets(part), _checked(cutoffs)
         if new_only and not len(targets := targets[self._visits.is_first[targets]]):
             raise InputError(f"no {part} target is a first visit, so there is nothing new to rank")
         k, visits = min(cutoffs[-1], corpus.pois), self._visits if new_only else None
         if isinstance(score, Ranker):
             with Display(verbose).bar("ranking", len(targets)) as advance:
-                ranked = rank_targets(score, targets, advance, k=k, visits=visits)
+                ranked = rank_targets(score, targets, advance, k=k, visits=visits, target_time=target_time)
         elif callable(score):
             everything, most = self._targets(part), max(1, _SCORES_AT_ONCE // corpus.pois)
             ranked = rank_scores(
@@ -209,7 +214,7 @@ class Split:
             "history": self.settings.history,
             "split": part,
             "new_only": new_only,
-            "target_time": False,
+            "target_time": target_time,
             "cutoffs": cutoffs,
             "pois": corpus.pois,
             "notes": self.notes,

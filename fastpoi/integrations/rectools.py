@@ -258,9 +258,8 @@ class HeadLightningModule(CorrectedLightningModule):
         """The loader's rows are the dataset's users in order."""
         self._prepare_for_inference(torch_device)
         head, item_embs = self.torch_model.head, self.torch_model.item_model.get_all_embeddings()
-        catalogue = head.catalogue(
-            np.isin(self.first_id + np.arange(head.embedding.pois), sorted_item_ids_to_recommend)
-        )
+        catalogue = head.catalogue()
+        offered = np.isin(self.first_id + np.arange(head.embedding.pois), sorted_item_ids_to_recommend)
         viewed, found, done = dataset.get_user_item_matrix(include_weights=False, include_warm_items=True), [], 0
         for batch in recommend_dataloader:
             rows, exclude = len(batch["x"]), None
@@ -268,7 +267,9 @@ class HeadLightningModule(CorrectedLightningModule):
                 user, item = viewed[done : done + rows].nonzero()
                 exclude = torch.from_numpy(ragged(user, item - self.first_id, rows, -1))
             inputs = self._inputs({name: x.to(item_embs.device) for name, x in batch.items()}, item_embs)
-            found.append(head.topk(*inputs, min(k, head.embedding.pois), exclude=exclude, catalogue=catalogue))
+            found.append(
+                head.topk(*inputs, min(k, head.embedding.pois), exclude=exclude, offered=offered, catalogue=catalogue)
+            )
             done += rows
         scores, ids = (torch.cat(parts).cpu().numpy()[user_ids] for parts in zip(*found, strict=True))
         return user_ids[np.nonzero(ids >= 0)[0]], ids[ids >= 0] + self.first_id, scores[ids >= 0]

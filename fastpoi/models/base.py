@@ -3,6 +3,8 @@
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor, nn
 
@@ -12,9 +14,11 @@ from fastpoi.data.pairs import renumber
 from fastpoi.data.sequences import Sequences
 from fastpoi.nn import RelationBias
 from fastpoi.nn.batch import Batch, as_tensors, trajectory_of
+from fastpoi.nn.catalogue_head import CatalogueHead
 from fastpoi.nn.embedding import POIEmbedding
-from fastpoi.nn.head import CatalogueHead
 from fastpoi.nn.scores import Catalogue, Scores
+
+RowIds = tuple[np.ndarray, pa.Array]
 
 
 class Intention(NamedTuple):
@@ -76,9 +80,9 @@ class Recommender(nn.Module):
 
     def bounds(self, checkins: int) -> dict[str, int]:
         """The most rows of each of a training batch's arrays whose length depends on the data."""
-        pois, others = self.embedding.pois, len(self.embedding.weight) - self.embedding.pois
+        pois, others = self.embedding.pois, len(self.embedding.weight) - self.embedding.pois * self.embedding.own_rows
         used = pois if self.head.full_softmax else min(pois, checkins * (2 + self.config.negatives))
-        return self.head.bounds(checkins) | {"rows": used + min(others, 3 * used + 1)}
+        return self.head.bounds(checkins) | {"rows": used * self.embedding.own_rows + min(others, 3 * used + 1)}
 
     def losses(self, batch: Batch, table: Tensor) -> dict[str, Tensor]:
         """Each task's loss, summed over the targets, and their weighted "total"."""
@@ -91,8 +95,8 @@ class Recommender(nn.Module):
         category, weight = self.get_submodule("intention").loss(intention, batch), self.config.poi_loss_weight  # type: ignore[operator]
         return {"total": weight * poi + (1 - weight) * category, "poi": poi, "intention": category}
 
-    def catalogue(self, offered: np.ndarray | None = None) -> Catalogue:
-        return self.head.catalogue(offered)
+    def catalogue(self) -> Catalogue:
+        return self.head.catalogue()
 
     def predict(self, sequences: Sequences, batch: Batch, catalogue: Catalogue) -> Scores:
         hidden, intention, _ = self.encode(batch, catalogue.table)
@@ -100,17 +104,37 @@ class Recommender(nn.Module):
 
     def learned_curves(self) -> dict[str, Any]:
         """By the name of the part that uses them."""
-        titles = {"head.scorer": "catalogue", "head.returns": "return head"}
+        titles = {"head.scorer": "catalogue", "head.returns": "return head", "head.timed_returns": "return head, told"}
         owners = (
             (name.removesuffix(".relation"), own) for name, own in self.named_modules() if isinstance(own, RelationBias)
         )
         found = {titles.get(name, name.removesuffix(".self_attn")): own.curves() for name, own in owners}
         return {name: curves for name, curves in found.items() if any(curve is not None for curve in curves)}
 
+    def row_ids(self) -> dict[str, dict[str, RowIds]]:
+        """The weights whose rows stand for things in the data, and for each kind of thing its rows and their ids.
+
+        A POI or a user whom training has not seen has a null id, since its row has learned nothing.
+        """
+        corpus, embedding = self.corpus, self.embedding
+        pois = pc.if_else(embedding.trained, corpus.poi_ids, None)
+        blocks = {"POIs": pois} if embedding.own_rows else {}
+        if embedding.composed:
+            blocks |= {"categories": corpus.category_ids} | {
+                f"grid {n}": pa.array(own) for n, own in enumerate(embedding.cells)
+            }
+        blocks |= {"users": pc.if_else(corpus.training_counts > 1, corpus.user_ids, None), "inputs": pois}
+        firsts = zip(blocks.items(), np.cumsum([1, *map(len, blocks.values())]), strict=False)
+        # The last two are extra rows, which few models have.
+        present = {
+            kind: (first + np.arange(len(ids)), ids) for (kind, ids), first in firsts if first < len(embedding.weight)
+        }
+        return {"head.embedding.weight": present}
+
     def poi_rows(self, sequences: Sequences, generator: torch.Generator | None) -> np.ndarray:
         """The check-ins' rows of the table, with some POIs' own rows hidden in training."""
         rows = self.embedding.rows(sequences)
-        if generator is not None and self.config.poi_dropout:
+        if generator is not None and self.config.poi_dropout and self.embedding.own_rows:
             rows[torch.rand(len(rows), generator=generator).numpy() < self.config.poi_dropout, 0] = 0
         return rows
 

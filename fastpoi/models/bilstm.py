@@ -36,6 +36,7 @@ class BiLSTMConfig(Config):
     exclude: str = "anchor"
     decay_km: float = 20.0
     patience: int = 6
+    tolerance: float = 0.0
     stop_on: str = "acc@20"
     learning_rate: float = 0.003
     weight_decay: float = 0.0

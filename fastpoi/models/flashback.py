@@ -27,10 +27,10 @@ class FlashbackConfig(PublishedConfig):
     dim: int = setting(32, 3, 256)  # the average's half, then the user's, and one for the output's bias
     flashback_days: float = setting(10.0, 1e-3, 1e6)  # the gap, and the distance, at which a weight falls to 1/e
     flashback_km: float = setting(0.111, 1e-6, 1e6)
-    dropout: float = 0.0
+    dropout: float = 0.2
     loss: str = "full-softmax"
-    learning_rate: float = 0.01
-    embedding_learning_rate: float = 0.01
+    learning_rate: float = 0.003
+    embedding_learning_rate: float = 0.003
 
 
 class Flashback(PublishedModel):

@@ -29,8 +29,9 @@ class GeoSANConfig(PublishedConfig, LayerSettings):
     loss: str = "weighted-bce"
     negatives: int = 5
     nearest: int = 2000
-    learning_rate: float = 0.001
+    learning_rate: float = 0.003
     embedding_learning_rate: float = 0.003
+    embedding_weight_decay: float = 0.1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,12 +73,12 @@ class GeoSAN(PublishedModel):
         return Encoding(self.with_target_time(x, batch), table=joined)
 
     @torch.no_grad()
-    def catalogue(self, offered: np.ndarray | None = None) -> Catalogue:
+    def catalogue(self) -> Catalogue:
         if not self.own_head:
-            return super().catalogue(offered)
+            return super().catalogue()
         tiles, index = np.unique(self._tiles_of(np.arange(len(self.embedding.weight))), return_inverse=True)
         parts = torch.from_numpy(tiles).to(self.positions.device).split(_TILES_AT_ONCE)
-        return self.head.catalogue(offered, torch.cat([self._places(own) for own in parts])[index])
+        return self.head.catalogue(torch.cat([self._places(own) for own in parts])[index])
 
     def _tiles_of(self, rows: np.ndarray) -> np.ndarray:
         return self.embedding.poi_tiles.take(rows - 1, mode="clip")

@@ -37,6 +37,7 @@ class MSANConfig(Config, IntentionSettings, InputSettings, ReturnSettings):
     popularity_weight: float = 1.0
     power: float = 0.0
     patience: int = 6
+    tolerance: float = 0.0
     stop_on: str = "acc@20"
     learning_rate: float = 0.001
     weight_decay: float = 0.0

@@ -19,8 +19,9 @@ class SASRecConfig(PublishedConfig, LayerSettings):
     layers: int = 2
     dropout: float = 0.5
     loss: str = "full-softmax"
-    learning_rate: float = 0.003
-    embedding_learning_rate: float = 0.003
+    learning_rate: float = 0.001
+    embedding_learning_rate: float = 0.001
+    embedding_weight_decay: float = 0.1
 
 
 class SASRec(PublishedModel):

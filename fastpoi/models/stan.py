@@ -14,7 +14,7 @@ from fastpoi.models.base import Encoding
 from fastpoi.models.parts.attention import IntervalBounds
 from fastpoi.models.parts.published import PublishedConfig, PublishedModel
 from fastpoi.nn import CandidateMatching
-from fastpoi.nn.batch import Batch, trajectory_of
+from fastpoi.nn.batch import Batch, query_trajectory_of
 from fastpoi.nn.functional import linear, row_sums
 from fastpoi.nn.scores import Catalogue, DenseScores, Scores
 
@@ -22,7 +22,7 @@ from fastpoi.nn.scores import Catalogue, DenseScores, Scores
 @dataclass(frozen=True, kw_only=True)
 class STANConfig(PublishedConfig):
     model: str = "stan"
-    dropout: float = 0.0
+    dropout: float = 0.2
     negatives: int = 10
     learning_rate: float = 0.003
     embedding_learning_rate: float = 0.003
@@ -49,9 +49,9 @@ class STAN(PublishedModel):
 
     def describe(self, sequences: Sequences, generator: torch.Generator | None) -> Batch:
         batch = super().describe(sequences, generator) | {"user_rows": self.user_rows(sequences)}
-        if sequences.next_time is None or self.matching is None:
+        if not sequences.is_asked_elsewhere or self.matching is None:
             return batch
-        return batch | {"query_trajectory": trajectory_of(sequences, sequences.next_time)}
+        return batch | {"query_trajectory": query_trajectory_of(sequences)}
 
     def encode(self, batch: Batch, table: Tensor) -> Encoding:
         x = row_sums(table, torch.cat([batch["poi_rows"], batch["user_rows"]], 1))

@@ -19,12 +19,13 @@ class TiSASRecConfig(PublishedConfig, LayerSettings):
     model: str = "tisasrec"
     max_interval: int = setting(256, 1, 4096)  # in units of the smallest gap
     layers: int = 2
-    dropout: float = 0.2
+    dropout: float = 0.5
     loss: str = "bce"
     negatives: int = 1
     exclude: str = "visited"
     learning_rate: float = 0.003
     embedding_learning_rate: float = 0.003
+    embedding_weight_decay: float = 0.1
 
 
 class TiSASRec(PublishedModel):

@@ -1,5 +1,6 @@
 """A batch's tensors by name: made on the CPU from Sequences, then moved to the device."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,16 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
 def trajectory_of(sequences: Sequences, times: np.ndarray) -> Trajectory:
     seconds, coords, offsets = map(torch.from_numpy, (times, sequences.coords, sequences.offsets))
     return Trajectory.packed(seconds, coords, offsets, sequences.max_length)
+
+
+def query_trajectory_of(sequences: Sequences) -> Trajectory:
+    """When and where each check-in asks: at the next one's time if that is told, and the last from any `here`."""
+    coords = sequences.coords.copy()
+    if sequences.here is not None:
+        coords[sequences.asking] = sequences.here
+    return trajectory_of(
+        replace(sequences, coords=coords), sequences.time if sequences.next_time is None else sequences.next_time
+    )
 
 
 def pack(

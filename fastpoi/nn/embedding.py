@@ -35,6 +35,7 @@ class POIEmbedding(nn.Module):
         counts: [P] visitors or visits in training. A POI with none has no row of its own.
         categories: [P] numbers from 0, and -1 for none.
         composed: without it a POI has only its own row.
+        own_rows: without them a composed POI has only the three rows that it shares.
         std: of the initial weights. None leaves them unset, for weights that are about to be loaded.
     """
 
@@ -46,6 +47,7 @@ class POIEmbedding(nn.Module):
         categories: Any = None,
         *,
         composed: bool = True,
+        own_rows: bool = True,
         num_categories: int | None = None,
         extra_rows: int = 0,
         std: float | None = 0.02,
@@ -58,8 +60,9 @@ class POIEmbedding(nn.Module):
         self.poi_tiles = quadkeys(torch.tensor(self.coords, device="cpu"), TILE_LEVEL).numpy()
         self.cells = [np.unique(cell(self.poi_tiles[self.trained], level)) for level in CELL_LEVELS]
         own = np.where(self.trained | (not composed), 1 + np.arange(self.pois), 0)
+        self.own_rows = own_rows or not composed
         self.parts = self._parts(own, self.poi_tiles, self.category).astype(np.int32)
-        self.first_extra_row = 1 + self.pois + composed * (self.categories + sum(map(len, self.cells)))
+        self.first_extra_row = 1 + self.pois * self.own_rows + composed * (self.categories + sum(map(len, self.cells)))
         # NumPy asks the system for huge pages, which makes reading scattered rows of a large table faster.
         table = torch.from_numpy(np.empty((self.first_extra_row + extra_rows, embed_dim), np.float32))
         self.weight = nn.Parameter(table.to(torch.get_default_device()))
@@ -100,7 +103,8 @@ class POIEmbedding(nn.Module):
     def _parts(self, own: np.ndarray, tiles: np.ndarray, category: np.ndarray) -> np.ndarray:
         if not self.composed:
             return own[:, None]
-        parts, first = [own, np.where(category >= 0, 1 + self.pois + category, 0)], 1 + self.pois + self.categories
+        first = 1 + self.pois * self.own_rows
+        parts, first = [own] * self.own_rows + [np.where(category >= 0, first + category, 0)], first + self.categories
         for number, known in enumerate(self.cells):
             found = self._find_cells(tiles, number)
             parts.append(np.where(found >= 0, first + found, 0))

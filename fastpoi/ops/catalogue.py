@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +27,7 @@ class Scan(NamedTuple):
 
 
 Distance = tuple[Curve, Tensor, Tensor]  # a one-row curve, and anchors [3, R] and points [3, P] as unit vectors
+Compact = tuple[Tensor, Tensor]  # int16 [P, d padded to 16], and the step [d] of each column
 
 
 class Scorer(NamedTuple):
@@ -56,6 +58,9 @@ class Catalogue(NamedTuple):
     thresholds: Tensor | None
     exclude: Tensor | None
     targets: Tensor | None
+    offered: Tensor | None
+    compact: Tensor | None
+    steps: Tensor | None
     k: int
     logsumexp: bool
     backend: str
@@ -72,6 +77,8 @@ def scan_catalogue(
     logsumexp: bool = False,
     targets: Tensor | None = None,
     thresholds: Tensor | None = None,
+    offered: Tensor | None = None,
+    compact: Compact | None = None,
 ) -> Scan:
     """Reduce score[r, p] = query[r] . table[p] + bias[p] + curve(km(anchors[r], points[p])). It has no gradient.
 
@@ -79,6 +86,8 @@ def scan_catalogue(
         query, table, bias: [R, d], [P, d] and [P].
         exclude: [R, E] ids that score -inf for a row, padded with -1.
         targets, thresholds: [R] ids or scores to count against; at most one of them.
+        offered: bool [1 or R, P], true for what the top k may hold. It changes no other result.
+        compact: `compact_table(table)`, which the CPU reads in its place for a few rows.
     """
     with torch.no_grad():
         scorer = check_scorer(query, table, bias, distance, exclude, targets, thresholds)
@@ -87,8 +96,31 @@ def scan_catalogue(
             raise ValueError(f"k is {k} for {table.shape[0]} POIs; there must be no fewer POIs than k")
         if targets is not None and thresholds is not None:
             raise ValueError("targets and thresholds are both given; pass one")
+        shapes = (1, table.shape[0]), (query.shape[0], table.shape[0])
+        if offered is not None and (
+            offered.dtype != torch.bool or offered.shape not in shapes or offered.device != table.device
+        ):
+            raise ValueError(
+                f"offered is {offered.dtype} {list(offered.shape)}; expected bool {shapes[0]} or {shapes[1]}"
+            )
+        small, steps = (None, None) if compact is None else compact
+        if small is not None and small.shape != (table.shape[0], table.shape[1] + -table.shape[1] % 16):
+            raise ValueError(f"compact is {list(small.shape)}, which is not made from this table")
         backend = choose_backend("auto", table.device, scorer.table.dtype)
-        return Scan(*_scan(Catalogue(scorer, thresholds, exclude, targets, k, logsumexp, backend)))
+        return Scan(
+            *_scan(Catalogue(scorer, thresholds, exclude, targets, offered, small, steps, k, logsumexp, backend))
+        )
+
+
+@torch.no_grad()
+def compact_table(table: Tensor) -> Compact:
+    """Half the bytes, for a scan that waits for memory. Each value is right to 2e-5 of its column's largest."""
+    steps = torch.maximum(table.amax(0), -table.amin(0)).clamp(min=1e-30) / 32_767
+    # NumPy asks the system for huge pages.
+    small = torch.from_numpy(np.zeros((len(table), table.shape[1] + -table.shape[1] % 16), np.int16))
+    for rows, own in zip(small.split(4096), table.split(4096), strict=True):
+        rows[:, : table.shape[1]] = (own / steps).round_()
+    return small, steps
 
 
 def check_scorer(
@@ -148,7 +180,7 @@ def _scan_kernel(call: Catalogue) -> list[Tensor]:
             require((ids >= least) & (ids < pois), f"{name} has an id outside {least} to {pois - 1}")
     if call.backend == "reference":
         with use_backend("reference"):
-            options = call.exclude, call.k, call.logsumexp, call.targets, call.thresholds
+            options = call.exclude, call.k, call.logsumexp, call.targets, call.thresholds, call.offered
             shape = len(call.scorer.query), pois
             return list(scan_scores(lambda rows: score_catalogue(*call.scorer.arguments(rows)), shape, *options))
     found = Scan(*_buffers(call))
@@ -192,6 +224,7 @@ def scan_scores(
     logsumexp: bool = False,
     targets: Tensor | None = None,
     thresholds: Tensor | None = None,
+    offered: Tensor | None = None,
 ) -> Scan:
     """`scan_catalogue` for any scores of `shape` [R, P], which `score` makes a few rows at a time."""
     found = []
@@ -204,7 +237,10 @@ def scan_scores(
             ids = exclude[rows]
             hidden = scores.new_full(ids.shape, torch.inf).masked_fill_(ids >= 0, -torch.inf)
             scores.scatter_reduce_(1, ids.clamp(min=0), hidden, "amin")
-        best = _best(scores, k) if k else (scores[:, :0].clone(), scores[:, :0].long())
+        allowed = (
+            scores if offered is None else scores.where(offered[rows] if len(offered) > 1 else offered, -torch.inf)
+        )
+        best = _best(allowed, k) if k else (scores[:, :0].clone(), scores[:, :0].long())
         total = scores.logsumexp(1) if logsumexp else scores.new_empty(0)
         counts = scores.new_empty(0, dtype=torch.int64) if threshold is None else (~(scores < threshold)).sum(1)
         found.append((*best, total, counts))

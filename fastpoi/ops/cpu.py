@@ -156,8 +156,10 @@ def _scorer(scorer: Any) -> tuple[Any, ...]:
 
 
 def scan_catalogue(call: Any, found: Any) -> None:
-    inputs = _scorer(call.scorer), view(call.exclude), view(call.targets), view(call.thresholds)
-    _C.scan_catalogue(*inputs, *(x.numpy() if x.numel() else None for x in found), torch.get_num_threads())
+    inputs = map(view, (call.exclude, call.targets, call.thresholds, call.offered, call.compact, call.steps))
+    _C.scan_catalogue(
+        _scorer(call.scorer), *inputs, *(x.numpy() if x.numel() else None for x in found), torch.get_num_threads()
+    )
 
 
 def cross_entropy_gradients(call: Any, lse: Tensor, weights: Tensor, grads: Mapping[str, Tensor]) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastpoi.ops.trajectory import EARTH_RADIUS_KM
+from fastpoi.data.geometry import EARTH_RADIUS_KM
 
 MAX_KNOTS = 16
 HOURS = 24

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import GetAttrKey, register_pytree_node
 
+from fastpoi import _C
+from fastpoi.ops.backend import choose_backend
 from fastpoi.ops.operator import Operator
 
-EARTH_RADIUS_KM = 6371.0088
 DAY_SECONDS = 86_400
 MAX_LENGTH = 65_536
 MAX_SECONDS = 10**11
@@ -18,6 +20,13 @@ MAX_SECONDS = 10**11
 # The planes of a prepared trajectory. Days and seconds of the day are both exact in float32, so a gap is the
 # integer difference rounded once, and the time of day needs no modulo. x, y, z is the place as a unit vector.
 DAY, SECOND, X, Y, Z, REAL = range(6)
+_FAULTS = (  # in the order of csrc/trajectory.h
+    "times has a value that is NaN or past 1e11, which means milliseconds or finer; pass Unix seconds",
+    "coords has a latitude that is NaN or outside -90 to 90; pass (lat, lon)",
+    "coords has a longitude that is NaN or outside -360 to 360 degrees",
+    "offsets must start at 0 and end at len(times)",
+    "offsets must not fall, or rise by more than max_length",
+)
 
 
 def require(holds: Tensor, message: str) -> None:
@@ -37,8 +46,8 @@ def unit_vectors(coords: Tensor) -> Tensor:
 
 def require_degrees(coords: Tensor) -> None:
     """Raise unless [..., 2] `coords` are places on Earth."""
-    require(coords[..., 0].abs() <= 90, "coords has a latitude that is NaN or outside -90 to 90; pass (lat, lon)")
-    require(coords[..., 1].abs() <= 360, "coords has a longitude that is NaN or outside -360 to 360 degrees")
+    require(coords[..., 0].abs() <= 90, _FAULTS[1])
+    require(coords[..., 1].abs() <= 360, _FAULTS[2])
 
 
 def full_spans(slots: Tensor) -> Tensor:
@@ -52,13 +61,23 @@ def full_spans(slots: Tensor) -> Tensor:
 def _prepare_kernel(
     times: Tensor, coords: Tensor | None, mask: Tensor | None, offsets: Tensor | None, max_length: int
 ) -> list[Tensor]:
+    if choose_backend("auto", times.device, torch.float32, ("cpp",)) == "reference":
+        return _reference(times, coords, mask, offsets, max_length)
+    kinds = zip((times, coords, mask, offsets), (np.float64, np.float64, bool, np.int64), strict=True)
+    arrays = [None if x is None else np.ascontiguousarray(x.numpy(), kind) for x, kind in kinds]
+    planes, spans = _prepare_buffers(times, coords, mask, offsets, max_length)
+    if fault := _C.prepare_trajectory(*arrays, max_length, planes.numpy(), spans.numpy(), torch.get_num_threads()):
+        raise ValueError(_FAULTS[fault - 1])
+    return [planes, spans]
+
+
+def _reference(
+    times: Tensor, coords: Tensor | None, mask: Tensor | None, offsets: Tensor | None, max_length: int
+) -> list[Tensor]:
     planes = times.new_zeros((6, *times.shape), dtype=torch.float32)
     if mask is not None:
         times = times.where(mask, 0)
-    require(
-        (times >= -MAX_SECONDS) & (times <= MAX_SECONDS),
-        "times has a value that is NaN or past 1e11, which means milliseconds or finer; pass Unix seconds",
-    )
+    require((times >= -MAX_SECONDS) & (times <= MAX_SECONDS), _FAULTS[0])
     seconds = times.round().long() if times.is_floating_point() else times
     planes[DAY] = seconds.div(DAY_SECONDS, rounding_mode="floor")
     planes[SECOND] = seconds.remainder(DAY_SECONDS)
@@ -75,8 +94,8 @@ def _prepare_kernel(
         length = torch.full_like(start, n)
     else:
         start, length = offsets[:-1], offsets.diff()
-        require((offsets[0] == 0) & (offsets[-1] == n), "offsets must start at 0 and end at len(times)")
-        require((length >= 0) & (length <= max_length), "offsets must not fall, or rise by more than max_length")
+        require((offsets[0] == 0) & (offsets[-1] == n), _FAULTS[3])
+        require((length >= 0) & (length <= max_length), _FAULTS[4])
     first, stop, count = torch.zeros_like(start), length, length
     if mask is not None and n:
         slots = torch.arange(n, device=times.device)

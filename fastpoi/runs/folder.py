@@ -5,6 +5,7 @@ data.safetensors        the check-ins, POIs and split
 skipped.csv             the rows that could not be used, if any
 model.safetensors       the best weights so far, with the progress up to them
 checkpoint.safetensors  all that a resumed run needs
+initial.safetensors     the first weights, in a run that started from another
 
 Each file of arrays states its own format, so a run that is resumed by a later version changes over a file at a time.
 """
@@ -31,6 +32,7 @@ from fastpoi.files import PARTIAL, write_atomically
 
 FORMAT = 2
 DATA, MODEL, CHECKPOINT = "data.safetensors", "model.safetensors", "checkpoint.safetensors"
+INITIAL = "initial.safetensors"
 SKIPPED, _SETTINGS, _LOCK = "skipped.csv", "run.json", ".lock"
 _STARTING = ".starting"  # there until the first checkpoint, so that a deleted checkpoint can be told from none yet
 _DATA_FACTS = {"checksum", "split_notes", "date_order"}
@@ -85,7 +87,13 @@ class RunFolder:
             yield
         except OutOfMemoryError:
             if new and not self.has(MODEL):  # so that the same command can be tried with lower settings
-                for name in (DATA, _SETTINGS, _STARTING, *(path.name for path in self.path.glob(f"*{SKIPPED}"))):
+                for name in (
+                    DATA,
+                    INITIAL,
+                    _SETTINGS,
+                    _STARTING,
+                    *(path.name for path in self.path.glob(f"*{SKIPPED}")),
+                ):
                     (self.path / name).unlink(missing_ok=True)
             raise
         finally:
@@ -148,13 +156,13 @@ class RunFolder:
         return content
 
     def read_settings(self) -> tuple[Config, dict[str, Any]]:
-        """The settings, and what was recorded of the data. A setting that the run predates has its default."""
+        """The settings, and what was recorded of the data. A setting that the run predates behaves as it did."""
         content = self._content()
         try:
-            settings = content["settings"]
+            usual = Config(model=content["settings"]["model"])
+            settings = usual.earlier_values() | content["settings"]
             if content["format"] == 1:  # it lists the settings of all models
-                own = Config(model=settings["model"]).names()
-                settings = {name: value for name, value in settings.items() if name in own}
+                settings = {name: value for name, value in settings.items() if name in usual.names()}
             return Config(**settings), content["data"]
         except InputError as error:
             raise InputError(f"{self.path / _SETTINGS}: {error}. If a newer fastpoi wrote it, upgrade") from error

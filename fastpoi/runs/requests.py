@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import difflib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,8 +14,9 @@ import pyarrow as pa
 
 from fastpoi.data.checkins import Checkins
 from fastpoi.data.corpus import Corpus
+from fastpoi.data.geometry import distance_km
 from fastpoi.data.pairs import distinct_keys, pair_keys
-from fastpoi.data.pois import APART_KM, distance_km, namesake_error, nearest_placed
+from fastpoi.data.pois import APART_KM, namesake_error, nearest_placed
 from fastpoi.data.read.arrange import use_local_zones
 from fastpoi.data.read.cells import clean_id, id_text
 from fastpoi.data.read.rows import Rows
@@ -75,8 +78,8 @@ class Histories:
 class Directory:
     """Finds a run's users, POIs and categories by the ids of the user's own files."""
 
-    def __init__(self, corpus: Corpus, clocks: Clocks) -> None:
-        self.corpus, self.clocks = corpus, clocks
+    def __init__(self, corpus: Corpus, clocks: Clocks, parent_names: list[str]) -> None:
+        self.corpus, self.clocks, self.parent_names = corpus, clocks, parent_names
 
     @cached_property
     def _users(self) -> dict[str, int]:
@@ -110,6 +113,39 @@ class Directory:
                 raise InputError(f"the run has no user {quoted(own)}, whom a filter dropped; pass their history")
             numbers.append(self._users[own])
         return np.array(numbers, np.int64)
+
+    def find_pois(self, name: str, given: Any, fresh: Checkins | None) -> np.ndarray:
+        """The numbers of the POIs of the argument `name`, which may also be those of the `fresh` check-ins."""
+        known, numbers = self._pois, []
+        added = {} if fresh is None else {own: self.corpus.pois + i for i, own in enumerate(fresh.poi_ids.to_pylist())}
+        for own in _listed(name, given, lambda text: text in known or text in added):
+            if (number := known.get(own, added.get(own))) is None:
+                example = quoted(self.corpus.poi_ids[0].as_py())
+                raise InputError(
+                    f"{name} has {quoted(own)}, which is not a POI of the run; its ids look like {example}"
+                )
+            numbers.append(number)
+        return np.array(numbers, np.int64)
+
+    @cached_property
+    def _kinds(self) -> dict[str, list[int]]:
+        """The categories that an id, a name or a parent's name stands for, without its letter case."""
+        corpus, found = self.corpus, defaultdict(list)
+        parents = [
+            self.parent_names[own] if 0 <= own < len(self.parent_names) else "" for own in corpus.category_parent
+        ]
+        for names in (corpus.category_ids.to_pylist(), corpus.category_names.to_pylist(), parents):
+            for number, name in enumerate(names):
+                found[name.casefold()].append(number)
+        return {name: numbers for name, numbers in found.items() if name}
+
+    def find_categories(self, given: Any) -> tuple[int, ...]:
+        names = _listed("categories", given, lambda text: text.casefold() in self._kinds)
+        for name in (name for name in names if name.casefold() not in self._kinds):
+            close = difflib.get_close_matches(name.casefold(), self._kinds, 3) or list(self._kinds)[-3:]
+            hint = f"it has {', '.join(map(quoted, close))}" if close else "it has none"
+            raise InputError(f"the run has no category {quoted(name)}; {hint}")
+        return tuple(sorted({number for name in names for number in self._kinds[name.casefold()]}))
 
     def stored(self, users: np.ndarray, ids: pa.Array | None = None) -> Histories:
         """The run's own check-ins of `users`, the held-out ones included. User -1 has none."""
@@ -179,11 +215,24 @@ class Directory:
         usable = ~np.isnan(both.coords[:, 0]) & ((both.poi < corpus.pois) | corpus.poi_placed.any())
         if not usable.all():
             lender = nearest_placed(both.owner, usable)
-            usual = corpus.poi_coords[corpus.most_popular[0]]
+            usual = corpus.poi_coords[corpus.poi_counts.argmax()]
             both = both._replace(
                 coords=np.where(lender[:, None] >= 0, both.coords[lender], usual), placed=both.placed & usable
             )
         return replace(old, visits=both, fresh=checkins)
+
+
+def _listed(name: str, given: Any, is_known: Callable[[str], bool]) -> list[str]:
+    """One id or a collection of them, as the run spells them. A text that it does not know is split at its commas."""
+    given = given.tolist() if isinstance(given, np.ndarray) else given
+    if isinstance(given, Mapping) or getattr(given, "ndim", 1) > 1:
+        raise InputError(f"{name} is a {type(given).__name__}; pass a list, which holds for every user")
+    found = []
+    for own in given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]:
+        text = str(own) if isinstance(own, str | int | np.integer) and is_known(str(own)) else clean_id(own)
+        parts = [text] if is_known(text) else [part.strip() for part in text.split(",")]
+        found += [part if is_known(part) else clean_id(part) for part in parts]
+    return found
 
 
 def _numbers(ids: pa.Array) -> dict[str, int]:

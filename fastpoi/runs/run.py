@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -31,13 +31,15 @@ from fastpoi.evaluation.split import Split
 from fastpoi.models import build_model, check_encoder
 from fastpoi.models.base import Recommender
 from fastpoi.runs.clocks import Clocks
+from fastpoi.runs.filters import Filters, checked_radius
 from fastpoi.runs.folder import CHECKPOINT, DATA, MODEL, RunFolder, checksum
 from fastpoi.runs.migrations import migrate_data, migrate_facts, migrate_weights
-from fastpoi.runs.recommendations import Asked, When, ask, recommend
+from fastpoi.runs.recommendations import Asked, Server, When, ask
 from fastpoi.runs.requests import Directory, Histories
 
 MAX_K = 10_000
 _ROWS_AT_ONCE = 100_000  # of the result
+_MASK_BYTES = 1 << 26  # with a radius, each user has a byte for each POI
 _SMALLER_MODEL = "train with a lower dim or context"
 Moment = str | int | datetime
 
@@ -48,6 +50,7 @@ class _Loaded(NamedTuple):
     progress: dict[str, Any]
     ranker: Ranker
     directory: Directory
+    server: Server
 
 
 def load(
@@ -101,7 +104,14 @@ class Run:
         except RuntimeError as error:
             raise folder.misfit(MODEL, self._encoder is not None, error) from error
         ranker = Ranker(model.eval().requires_grad_(False), self.backend)
-        return _Loaded(config, data, progress, ranker, Directory(corpus, Clocks(config, data, corpus)))
+        return _Loaded(
+            config,
+            data,
+            progress,
+            ranker,
+            Directory(corpus, Clocks(config, data, corpus), data.get("parent_names", [])),
+            Server(ranker),
+        )
 
     @property
     def config(self) -> Config:
@@ -134,51 +144,43 @@ class Run:
         return Split(self.model.corpus, self.config, self.loaded().data["split_notes"])
 
     def evaluate(self, split: str = "test", verbose: bool = False, **options: Any) -> dict[str, Any]:
-        """Rank every target of `split` among all POIs, beside the baselines. Options are `cutoffs` and `new_only`."""
+        """Rank every target of `split` among all POIs, beside the baselines.
+
+        Options are `cutoffs`, `new_only`, and `target_time`, which tells the model each target's time.
+        """
         return self.judge(split, verbose=verbose, **options)[1]
 
-    def ranks(self, split: str = "test", new_only: bool = False) -> pd.DataFrame:
+    def ranks(self, split: str = "test", new_only: bool = False, target_time: bool = False) -> pd.DataFrame:
         """A row for each target: user, poi, time, rank, is_return, and each baseline's rank."""
-        return self.judge(split, new_only=new_only)[0]
+        return self.judge(split, new_only=new_only, target_time=target_time)[0]
 
     def judge(
-        self, split: str = "test", *, cutoffs: Sequence[int] = CUTOFFS, new_only: bool = False, verbose: bool = False
+        self,
+        split: str = "test",
+        *,
+        cutoffs: Sequence[int] = CUTOFFS,
+        new_only: bool = False,
+        target_time: bool = False,
+        verbose: bool = False,
     ) -> tuple[pd.DataFrame, dict[str, Any]]:
         """`ranks` and `evaluate` from one pass."""
-        config, _, progress, ranker, _ = self.loaded()
+        config, _, progress, ranker, *_ = self.loaded()
+        if target_time:
+            self._require_timed("--target-time")
+        told, options = (
+            target_time or config.target_time,
+            {"cutoffs": cutoffs, "new_only": new_only, "verbose": verbose},
+        )
         with explaining_memory(self.device, _SMALLER_MODEL):
-            ranks, result = self.split.judge(ranker, split, cutoffs=cutoffs, new_only=new_only, verbose=verbose)
+            ranks, result = self.split.judge(ranker, split, target_time=told, **options)  # type: ignore[arg-type]
         return ranks, result | {
             "model_name": config.model,
-            "target_time": config.target_time,
             "epoch": progress["best_epoch"],
         }
 
-    def recommend(
-        self,
-        users: Any = None,
-        *,
-        history: Source | None = None,
-        k: int = 10,
-        at: Moment | None = None,
-        new_only: bool = False,
-        min_visitors: int = 2,
-    ) -> pd.DataFrame:
-        """The top `k` POIs for one user id, a collection of them, the users of `history`, or else all users.
-
-        Args:
-            history: fresh check-ins, as a DataFrame or a file. They are added to what the run knows of their users.
-            at: the time of the next check-in. A target_time run needs it, and others refuse it.
-            new_only: leave out the POIs that a user has visited.
-            min_visitors: a POI that is new to the user needs so many visitors, or it may be somebody's home.
-
-        Returns:
-            The columns user, rank, poi, score, category, latitude, longitude, distance_km (from the last check-in),
-            is_return and source, which is "popular" for an empty history and otherwise "model".
-        """
-        frames = list(
-            self.recommend_batches(users, history=history, k=k, at=at, new_only=new_only, min_visitors=min_visitors)
-        )
+    def recommend(self, users: Any = None, **options: Any) -> pd.DataFrame:
+        """The rows of `recommend_batches`, which has the options, as one table."""
+        frames = list(self.recommend_batches(users, **options))
         return frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
 
     def recommend_batches(
@@ -188,33 +190,82 @@ class Run:
         history: Source | None = None,
         k: int = 10,
         at: Moment | None = None,
+        near: Any = None,
+        within_km: float | None = None,
+        categories: Any = None,
+        candidates: Any = None,
+        exclude: Any = None,
         new_only: bool = False,
         min_visitors: int = 2,
     ) -> Iterator[pd.DataFrame]:
-        """`recommend`, a batch of users at a time."""
+        """The top `k` POIs, a batch of users at a time. Filters apply before the top is taken, and change no score.
+
+        Args:
+            users: one id or a collection. By default those of `history`; else, with `near`, one new user; else all.
+            history: fresh check-ins, as a DataFrame or a file. They are added to what the run knows of their users.
+            at: the time of the next check-in. A target_time run needs it.
+            near: (latitude, longitude) of where the user is now, in place of their last check-in's.
+            within_km: of there.
+            categories: names or ids of categories, or names of their parents.
+            candidates, exclude: the only POI ids that may be chosen, and some that may not.
+            new_only: leave out the POIs that a user has visited.
+            min_visitors: a POI that is new to the user, and is not among `candidates`, needs so many visitors, or it
+                may be somebody's home.
+
+        Yields:
+            The columns user, rank, poi, score, category, latitude, longitude, distance_km (from where the user is),
+            is_return, source, and name if the run has names. With no history, `source` is "popular" or "nearby".
+        """
         if not isinstance(k, Integral) or not 1 <= k <= MAX_K:
             raise InputError(f"k is {k!r}; it must be a whole number from 1 to {MAX_K:,}")
         if not isinstance(min_visitors, Integral) or min_visitors < 0:
-            raise InputError(f"min_visitors is {min_visitors!r}; it must be a whole number, and 1 offers every POI")
-        for asked in self.requests(users, history, at, _ROWS_AT_ONCE // int(k)):
+            raise InputError(
+                f"min_visitors is {min_visitors!r}; it must be a whole number, and 1 offers every visited POI"
+            )
+        *_, directory, server = self.loaded()
+        place, radius = None if near is None else server.offers.position(near), checked_radius(within_km)
+        filters = Filters(
+            int(min_visitors), new_only, radius, None if categories is None else directory.find_categories(categories)
+        )
+        lists = {name: own for name, own in (("candidates", candidates), ("exclude", exclude)) if own is not None}
+        most_users = min(
+            _ROWS_AT_ONCE // int(k), _ROWS_AT_ONCE if radius is None else _MASK_BYTES // directory.corpus.pois
+        )
+        for asked in self.requests(users, history, at, most_users, anonymous=place is not None):
+            while lists:  # once the history's own POIs are known
+                name, own = lists.popitem()
+                filters = filters._replace(**{name: directory.find_pois(name, own, asked.histories.fresh)})  # type: ignore[arg-type]
             with explaining_memory(self.device, f"lower k ({k}), or {_SMALLER_MODEL}"):
-                frame = recommend(self.loaded().ranker, asked, int(k), new_only, int(min_visitors))
+                frame = server.recommend(asked, int(k), filters, place)
             yield frame
 
-    def requests(self, users: Any, history: Source | None, at: Moment | None, most_users: int) -> Iterator[Asked]:
-        """What the model is asked, a batch of users at a time."""
-        config, _, _, _, directory = self.loaded()
+    def requests(
+        self, users: Any, history: Source | None, at: Moment | None, most_users: int, anonymous: bool = False
+    ) -> Iterator[Asked]:
+        """What the model is asked, a batch of users at a time. With neither users nor a history, for all users or for
+        one who is `anonymous`."""
+        config, _, _, _, directory, _ = self.loaded()
         when = self._moment(at)
-        if history is None:
+        batches: Iterable[Histories]
+        if history is not None and users is not None:
+            raise InputError("users and history are both given; pass one, and name users in the history's user column")
+        if history is not None:
+            batches = self._fresh(history, most_users)
+        elif users is None and anonymous:
+            batches = [directory.nobody()]
+        else:
             numbers = np.arange(directory.corpus.users) if users is None else directory.find_users(users)
             batches = (
                 directory.stored(numbers[own]) for own in chunks(max(len(numbers), 1), config.context, most_users)
             )
-        elif users is None:
-            batches = self._fresh(history, most_users)
-        else:
-            raise InputError("users and history are both given; pass one, and name users in the history's user column")
         return (ask(histories, config, when, directory.clocks) for histories in batches)
+
+    def _require_timed(self, flag: str) -> None:
+        if not self.config.takes_time:
+            raise InputError(
+                f"this run has not learned from its targets' times, so it cannot use {flag}; leave that out, or "
+                "train with --set timed_share=0.4 to answer with or without it"
+            )
 
     def _moment(self, at: Moment | None) -> When:
         config, data = self.loaded()[:2]
@@ -222,14 +273,13 @@ class Run:
             raise InputError("this run was trained with --target-time; give the time of the next check-in with --at")
         if at is None:
             return None
-        if not config.target_time:
-            raise InputError("this run was trained without --target-time, so it cannot use --at; leave that out")
+        self._require_timed("--at")
         return parse_moment(
             at, config.time_unit if config.time_unit == "min" else None, config.date_order or data["date_order"]
         )
 
     def _fresh(self, history: Source, most_users: int) -> Generator[Histories, None, None]:
-        config, data, _, _, directory = self.loaded()
+        config, data, _, _, directory, _ = self.loaded()
         options = replace(config, date_order=config.date_order or data["date_order"])
         checkins, read = read_history(history, options, data["clock"] or "local", directory.settle)
         for cause, count in read.skipped.counts.items():

@@ -43,7 +43,14 @@ class Loader:
         negatives_seed, dropout_seed = np.random.SeedSequence(keys).generate_state(2).tolist()
         first, batch = step * self.group.size, None
         if first + self.group.rank < len(self.plan):
-            sequences = self.plan.batch(first + self.group.rank, self.model.config.target_time, self.padded)
+            # Told steps are spread evenly, and all ranks have the same ones.
+            number, share = (
+                self.epoch * len(self) + step,
+                1 if self.model.config.target_time else self.model.config.timed_share,
+            )
+            sequences = self.plan.batch(
+                first + self.group.rank, int((number + 1) * share) > int(number * share), self.padded
+            )
             batch = self.model.prepare(sequences, torch.Generator().manual_seed(negatives_seed))
             if self.padded:
                 bounds = self.model.bounds(self.plan.shape.checkins)

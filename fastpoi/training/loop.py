@@ -20,7 +20,7 @@ from fastpoi.evaluation.ranking import Ranker, rank_targets, validation_sample
 from fastpoi.models import build_model
 from fastpoi.models.base import Recommender
 from fastpoi.ops.backend import triton_obstacle
-from fastpoi.runs.folder import CHECKPOINT, MODEL, RunFolder, Stored
+from fastpoi.runs.folder import CHECKPOINT, INITIAL, MODEL, RunFolder, Stored
 from fastpoi.runs.migrations import migrate_checkpoint
 from fastpoi.training.loader import Loader
 from fastpoi.training.optimiser import TASKS, Optimiser
@@ -98,7 +98,11 @@ class Trainer:
         self.callback = job.callback if job.group.leads else None
         self.progress, (device, self.backend) = progress, job.placement
         torch.default_generator.manual_seed(self.config.seed)
-        model = build_model(self.config, corpus, job.encoder)
+        inherits = saved is None and len(corpus.inherited) > 0
+        initial = self.group.share(self.folder.load(INITIAL).arrays if self.group.leads else None) if inherits else None
+        model = build_model(
+            self.config, corpus, job.encoder, initial and {name: torch.from_numpy(x) for name, x in initial.items()}
+        )
         for note in model.notes:
             self.display.say(note)
         compiled = repays_compiling(model, job.placement, self.group.size, progress)
@@ -142,7 +146,11 @@ class Trainer:
         config, progress = self.config, self.progress
         if exactly := progress.refit_epochs or config.epochs:
             return progress.epoch >= exactly
-        return progress.epoch >= min(config.max_epochs, progress.best_epoch + config.patience)
+        needed, improved = -math.inf, 0
+        for epoch, entry in enumerate(progress.history, 1):
+            if entry[config.stop_on] > needed:
+                needed, improved = entry[config.stop_on] * (1 + config.tolerance), epoch
+        return progress.epoch >= min(config.max_epochs, improved + config.patience)
 
     def _train_epoch(self) -> dict[str, float]:
         optimiser, progress = self.optimiser, self.progress

@@ -13,6 +13,7 @@ from torch.optim.adamw import adamw
 from fastpoi.models.base import Recommender
 from fastpoi.nn import RelationBias, ReturnHead
 from fastpoi.nn.batch import Batch, to_device
+from fastpoi.nn.crowd import CrowdTerm
 from fastpoi.ops.rows import row_adam
 from fastpoi.training.processes import ProcessGroup
 
@@ -47,7 +48,7 @@ class Optimiser:
         named = {name: p for name, p in model.named_parameters() if p.requires_grad and p is not model.embedding.weight}
         self.names, self.parameters = list(named), list[Tensor](named.values())
         # Curves are added straight to scores. They must travel several units, so they get a higher learning rate.
-        owners = (module for module in model.modules() if isinstance(module, RelationBias | ReturnHead))
+        owners = (module for module in model.modules() if isinstance(module, RelationBias | ReturnHead | CrowdTerm))
         curves = {id(parameter) for owner in owners for parameter in owner.parameters(recurse=False)}
         self.is_curve = [id(parameter) in curves for parameter in self.parameters]
         self.means, self.squares = ([torch.zeros_like(p) for p in self.parameters] for _ in range(2))

@@ -21,17 +21,19 @@ from fastpoi.display import Display
 from fastpoi.errors import InputError
 from fastpoi.evaluation.split import read_split, with_protocol
 from fastpoi.models import check_encoder
+from fastpoi.models.base import Recommender
 from fastpoi.models.custom import require_causal
 from fastpoi.ops.backend import use_backend
-from fastpoi.runs.folder import CHECKPOINT, DATA, SKIPPED, RunFolder, checksum
+from fastpoi.runs.folder import CHECKPOINT, DATA, INITIAL, SKIPPED, RunFolder, checksum
 from fastpoi.runs.migrations import has_same_checkins, migrate_data
-from fastpoi.runs.run import Run
+from fastpoi.runs.run import Run, load
+from fastpoi.training.inherit import inherited_config, initial_weights, learned_rows, without_learned_targets
 from fastpoi.training.loop import Job, fit
 from fastpoi.training.processes import ProcessGroup, join_group
 from fastpoi.training.self_check import working_placement
 
 # What a resumed run may change: none of them alters a step.
-_ADJUSTABLE = ("epochs", "max_epochs", "patience", "checkpoint_seconds")
+_ADJUSTABLE = ("epochs", "max_epochs", "patience", "tolerance", "checkpoint_seconds")
 
 
 def train(
@@ -43,6 +45,7 @@ def train(
     test: Source | None = None,
     pois: Source | None = None,
     categories: Source | None = None,
+    init: str | os.PathLike[str] | Run | None = None,
     device: str | torch.device | None = None,
     backend: str | None = None,
     resume: bool = False,
@@ -56,6 +59,7 @@ def train(
         checkins, pois, categories: files or DataFrames; see docs/data.md.
         validation, test: files of held-out check-ins, which make the protocol `given`.
         model: a model's name, or your own causal encoder, of which a copy is trained; see docs/drop-in.md.
+        init: an earlier run, whose settings and weights to start from. It is only read.
         device: by default a GPU where there is one, and where it agrees with the CPU.
         backend: "triton", "cpp" or "reference", for every op that has it. By default the fastest that works.
         resume: go on from the last checkpoint in `out`, with its settings.
@@ -73,12 +77,24 @@ def train(
     with join_group(placement.device) as group, folder.claim(resume) if group.leads else nullcontext():
         display = Display(verbose and group.leads)
         stored = group.share(folder.read_settings() if group.leads and folder.has() else None)
-        config = Config(**given) if stored is None else _resumed(stored[0], given, folder, group)
+        started = stored is not None and group.share(group.leads and folder.has(DATA))
+        if stored is not None and (init is not None) > (inherits := stored[1].get("inherits", False)):
+            raise InputError(f"{folder.path} was not started from another run; leave --init out, or give a new --out")
+        if stored is not None and inherits and init is None and not started:
+            raise InputError(f"{folder.path} stopped before it had its first weights; pass --init again")
+        earlier = _open_earlier(init, encoder) if init is not None and not started and group.leads else None
+        if stored is not None:
+            config = _resumed(stored[0], given, folder, group)
+        else:
+            config = (
+                Config(**given) if init is None else inherited_config(group.share(earlier and earlier.config), given)
+            )
         check_encoder(config, encoder)
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast(placement.device.type, enabled=False):
             encoder = None if encoder is None else _checked_copy(encoder, config, group)
             with explaining_memory(torch.device("cpu"), "train on fewer check-ins, such as a shorter period"):
-                corpus = _prepare(config, sources, folder, stored and stored[1], group, display)
+                corpus = _prepare(config, sources, folder, stored and stored[1], group, display, earlier, encoder)
+            del earlier
             placement = working_placement(placement, device is not None, config, encoder, group, display)
             sizes = ", ".join(f"{name} ({getattr(config, name)})" for name in ("batch_checkins", "context", "dim"))
             with (
@@ -89,6 +105,10 @@ def train(
                 fit(Job(config, encoder, folder, placement, group, display, callback), corpus)
         group.add(torch.zeros(1))  # no rank returns before the last file is written
     return Run(out, placement, encoder)
+
+
+def _open_earlier(init: str | os.PathLike[str] | Run, encoder: nn.Module | None) -> Recommender:
+    return load(init.folder.path if isinstance(init, Run) else init, "cpu", model=encoder).model
 
 
 def _checked_copy(encoder: nn.Module, config: Config, group: ProcessGroup) -> nn.Module:
@@ -128,6 +148,8 @@ def _prepare(
     stored: dict[str, Any] | None,
     group: ProcessGroup,
     display: Display,
+    earlier: Recommender | None,
+    encoder: nn.Module | None,
 ) -> Corpus:
     """Read and split the data, check it against the stored run if there is one, and start the folder."""
     differs = InputError(
@@ -144,7 +166,18 @@ def _prepare(
             folder.write_settings(config, stored)
         return corpus
     split, report = read_split(config, display, *sources)
-    corpus = split.corpus
+    corpus, learned = split.corpus, None
+    if earlier is not None:
+        learned = learned_rows(corpus, earlier.corpus)
+    elif stored is not None and stored.get("inherits") and group.leads and folder.has(DATA):
+        learned = folder.load(DATA).arrays["inherited"]
+    if (learned := group.share(learned)) is not None:
+        if len(learned) != len(corpus.poi):
+            raise differs
+        corpus = without_learned_targets(corpus, learned, left_out := dict[str, int]())
+        split.notes |= left_out
+        for note, count in left_out.items():
+            display.say(f"{note}: {count:,}")
     if not len(training_spans(corpus.all_training() if config.refit and config.epochs else corpus, config.history)[0]):
         raise InputError("no user has two training check-ins in one history, so there is nothing to learn")
     if not config.epochs and not len(corpus.validation):
@@ -157,7 +190,10 @@ def _prepare(
     if group.share(fingerprint) != fingerprint:
         raise InputError(f"rank {group.rank} read other data than rank 0; give every machine the same files")
     if group.leads:
-        folder.write_settings(config, _record(report, split.notes, fingerprint))
+        initial = None if earlier is None else initial_weights(config, corpus, encoder, earlier)
+        folder.write_settings(config, _record(report, split.notes, fingerprint) | {"inherits": learned is not None})
+        if initial is not None:
+            folder.save(INITIAL, initial, {})
         for part, skipped in {"": report.skipped, **report.held_out_skipped}.items():
             if skipped.counts:
                 folder.write(f"{part}-{SKIPPED}".lstrip("-"), skipped.write)
@@ -169,4 +205,10 @@ def _record(report: Report, notes: dict[str, int], fingerprint: int) -> dict[str
     time, offsets = report.checkins.time, report.checkins.utc_offset_minutes
     values, counts = np.unique(offsets[time >= time.max() - 7 * 86_400], return_counts=True)
     usual = int(values[counts.argmax()])
-    return {"checksum": fingerprint, "split_notes": notes, "usual_utc_offset_minutes": usual, **report.summary()}
+    return {
+        "checksum": fingerprint,
+        "split_notes": notes,
+        "usual_utc_offset_minutes": usual,
+        "parent_names": report.checkins.categories.parent_names,
+        **report.summary(),
+    }

@@ -58,7 +58,7 @@ def test_a_poi_with_no_training_row_is_scored_from_its_place_and_category(name):
     traits = ["latitude", "longitude", "category", "parent_category"]
     other = frame[frame["category"] != frame.loc[0, "category"]].iloc[0]
     frame.loc[last, traits] = [frame.loc[0, traits].tolist()] * 2 + [other[traits].tolist()]
-    other, first, second = Ranker(random_model(name, corpus_of(frame))).catalogue.parts[0].vectors[-3:]
+    other, first, second = Ranker(random_model(name, corpus_of(frame))).catalogue.vectors[-3:]
     assert first.any() and torch.equal(first, second) and not torch.equal(first, other)
 
 
@@ -70,8 +70,9 @@ def test_filters_choose_from_the_full_list_and_change_no_score(name, seed, k, mi
     sequences = asked(corpus, corpus.test[:5])
     scores, ids = ranker.top(sequences, corpus.pois)
     excluded, included = np.random.default_rng(seed).random((2, 5, corpus.pois)) < 0.2
-    found = ranker.top(sequences, k, pair_keys(*np.nonzero(excluded)), pair_keys(*np.nonzero(included)), min_visitors)
-    for row, allowed in enumerate(((corpus.poi_visitors >= min_visitors) | included) & ~excluded):
+    offered = (corpus.poi_visitors >= min_visitors)[None]
+    found = ranker.top(sequences, k, pair_keys(*np.nonzero(excluded)), pair_keys(*np.nonzero(included)), offered)
+    for row, allowed in enumerate((offered | included) & ~excluded):
         wanted, own = scores[row, allowed[ids[row]]][:k], found[1][row][found[1][row] >= 0]
         assert allowed[own].all() and len(set(own)) == len(wanted)
         np.testing.assert_allclose(found[0][row, : len(own)], wanted, atol=1e-4)

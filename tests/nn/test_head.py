@@ -105,7 +105,7 @@ def test_filters_change_no_score_and_local_time_does():
     head, inputs = make_head(), batch()[:3]
     dense, offered = head.log_prob(*inputs), torch.arange(POIS) % 3 > 0
     exclude = torch.cat([dense.topk(3).indices, torch.full((4, 1), -1)], 1)
-    scores, ids = head.topk(*inputs, POIS, exclude=exclude, catalogue=head.catalogue(offered))
+    scores, ids = head.topk(*inputs, POIS, exclude=exclude, offered=offered, catalogue=head.catalogue())
     wanted = dense.where(offered, -torch.inf).scatter(1, exclude[:, :3], -torch.inf).sort(descending=True).values
     torch.testing.assert_close(scores, wanted, atol=1e-4, rtol=0)
     assert torch.equal(ids < 0, wanted.isinf()) and not torch.allclose(
@@ -172,3 +172,17 @@ def test_plain_adam_learns_both_a_return_and_a_first_visit(counts):
 def test_a_mistake_is_named(call, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         call(make_head(), *batch())
+
+
+def test_the_full_softmax_loss_is_the_mean_negative_log_probability_that_the_head_predicts():
+    """Where no target is a return, and the sequences' own POIs are unknown to training, as are some others."""
+    torch.manual_seed(0)
+    counts = torch.cat([torch.zeros(12), torch.randint(1, 5, (POIS - 12,))])
+    head = NextPOIHead(DIM, torch.randn(POIS, 2) * 0.05, counts, full_softmax=True).eval()
+    hidden, pois, trajectory, _ = batch(lengths=[5, 5, 5])
+    targets = torch.full_like(pois, -1)
+    targets[:, 4] = torch.tensor([12, 20, 39])
+    chances = head.log_prob(hidden, pois, trajectory).exp()
+    new = 1 - torch.stack([own[visited[:5].unique()].sum() for own, visited in zip(chances, pois, strict=True)])
+    expected = new * chances[range(3), targets[:, 4]] / chances[:, 12:].sum(1)
+    torch.testing.assert_close(head(hidden, pois, trajectory, targets), -expected.log().mean(), atol=1e-4, rtol=0)

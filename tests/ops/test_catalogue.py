@@ -31,10 +31,11 @@ def check(arguments, scores, k, dtype=torch.float32):
     threshold = scores.gather(1, targets[:, None])
     scores = scores.masked_fill((arguments["exclude"][:, :, None] == torch.arange(pois)).any(1), -torch.inf)
     arguments = arguments | {"query": arguments["query"].to(dtype)}
-    found = scan_catalogue(**arguments, k=k, logsumexp=True, targets=targets)
+    offered = [None, torch.rand(1, pois) < 0.7, torch.rand(rows, pois) < 0.3][(rows + k) % 3]
+    found = scan_catalogue(**arguments, k=k, logsumexp=True, targets=targets, offered=offered)
     # Near ties may swap, so the ids are judged by their true scores.
     chosen = scores.gather(1, found.ids.clamp(min=0)).where(found.ids >= 0, -torch.inf)
-    best = scores.topk(k).values
+    best = (scores if offered is None else scores.where(offered, -torch.inf)).topk(k).values
     for value, truth in ((found.scores, best), (chosen, best), (found.logsumexp, scores.logsumexp(1))):
         torch.testing.assert_close(value.double(), truth, rtol=0, atol=TOLERANCE)
     assert torch.equal(found.ids < 0, best == -torch.inf)
@@ -49,7 +50,14 @@ def check(arguments, scores, k, dtype=torch.float32):
 
 cases = pytest.mark.parametrize(
     ("rows", "pois", "size", "k", "degrees"),
-    [(1, 1, 1, 1, 1), (19, 97, 50, 97, 1), (3, 8300, 9, 20, 1), (33, 50, 17, 3, 90), (2, 70, 150, 3, 1)],
+    [
+        (1, 1, 1, 1, 1),
+        (19, 97, 50, 97, 1),
+        (3, 8300, 9, 20, 1),
+        (33, 50, 17, 3, 90),
+        (2, 70, 150, 3, 1),
+        (1, 70, 8, 60, 90),
+    ],
 )
 
 
@@ -66,6 +74,23 @@ def test_many_blocks_of_rows_match_float64(cpu):
         check(*draw(530, 50, 17, 90), 3)
 
 
+@every_cpu
+@pytest.mark.parametrize("rows", [1, 20])
+def test_long_lists_are_in_order_with_the_lower_id_first(cpu, rows):
+    table = torch.randint(-20, 20, (9000, 1)).float()
+    with running_on(*cpu):
+        found = scan_catalogue(torch.ones(rows, 1), table, k=4700)
+    assert (found.ids == table[:, 0].sort(descending=True, stable=True).indices[:4700]).all()
+
+
+@every_cpu
+def test_the_compact_table_is_read_and_gives_the_same_scores(cpu):
+    arguments, scores = draw(1, 9000, 50)
+    compact = catalogue.compact_table(arguments["table"])
+    with running_on(*cpu):
+        check(arguments | {"compact": compact, "table": arguments["table"] * 0}, scores, 20)
+
+
 @only("reference", "triton")
 @cases
 def test_the_other_back_ends_match_float64(preferred, rows, pois, size, k, degrees):
@@ -74,7 +99,7 @@ def test_the_other_back_ends_match_float64(preferred, rows, pois, size, k, degre
 
 @both_kernels
 @quick
-@given(st.integers(1, 80), st.integers(1, 150), st.integers(1, 40), st.integers(0, 30))
+@given(st.integers(1, 80), st.integers(1, 150), st.integers(1, 40), st.integers(0, 70))
 def test_any_size_matches_float64(preferred, rows, pois, size, k):
     rows = rows % 7 + 1 if preferred == "triton" else rows  # its interpreter is slow
     check(*draw(rows, pois, size), min(k, pois))

@@ -4,9 +4,12 @@ import pickle
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
 from fastpoi import Trajectory
+from fastpoi.ops.backend import use_backend
 from fastpoi.ops.trajectory import DAY, SECOND, X, Z
 from tests.ops.oracle import make_mask
 
@@ -117,3 +120,15 @@ MISTAKES = [
 def test_a_mistake_is_named(message, mistake):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@given(st.integers(0, 4), st.sampled_from([0, 1, 7, 1500]), st.booleans(), st.booleans(), st.integers(0, 99))
+def test_the_kernel_prepares_what_the_reference_does(rows, n, placed, masked, seed):
+    torch.manual_seed(seed)
+    coords = (2 * torch.rand(rows, n, 2, dtype=torch.float64) - 1) * torch.tensor([90, 360]) if placed else None
+    inputs = torch.randint(-(10**11), 10**11, (rows, n)), coords, torch.rand(rows, n) < 0.6 if masked else None
+    with use_backend("reference"):
+        plain = Trajectory(*inputs)
+    fused = Trajectory(*inputs)
+    torch.testing.assert_close((fused.planes, fused.spans), (plain.planes, plain.spans), atol=1e-7, rtol=0)

@@ -96,7 +96,7 @@ def test_threads_share_a_run_and_batches_equal_single_users(run, city):
 def test_at_is_required_for_a_target_time_run_and_refused_for_others(run, timed_run, rows):
     with pytest.raises(InputError, match="give the time"):
         timed_run.recommend(rows["user"].iloc[0])
-    with pytest.raises(InputError, match="without --target-time"):
+    with pytest.raises(InputError, match="has not learned from its targets"):
         run.recommend(rows["user"].iloc[0], at="2025-01-01T10:00")
 
 

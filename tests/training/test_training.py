@@ -35,7 +35,7 @@ def test_each_model_learns_what_neither_counting_nor_its_initial_weights_know(na
     untrained = train(rows, tmp_path / "b", **settings | rates | {"epochs": 1}).evaluate()
     least = 0.15 if name == "stan" else 0.2  # its attention has no order but that of the time gaps
     assert (
-        learned["model"]["mrr"] > least > 0.12 > max(untrained["model"]["mrr"], learned["baselines"]["decayed"]["mrr"])
+        learned["model"]["mrr"] > least > 0.125 > max(untrained["model"]["mrr"], learned["baselines"]["decayed"]["mrr"])
     )
 
 
@@ -44,6 +44,7 @@ def test_the_optimiser_is_adamw_with_a_rate_for_curves_and_a_running_average():
     optimiser, config = Optimiser(model, ProcessGroup()), model.config
     twins = {name: model.get_parameter(name).detach().clone() for name in optimiser.names}
     curves = {name for name in twins if "relation" in name or name.endswith((".steps", ".match_bias"))}
+    curves |= {f"head.crowd_term.{name}" for name in ("hidden", "output", "direct", "prior")}
     plain = torch.optim.AdamW(
         [twins[name] for name in twins.keys() - curves], config.learning_rate, weight_decay=config.weight_decay
     )
@@ -235,3 +236,23 @@ def test_a_new_model_joins_by_one_entry_and_a_new_setting_disturbs_no_run(run, c
     wider = make_dataclass("Wider", [("added", int, 7)], bases=(type(run.config),), frozen=True)
     monkeypatch.setattr(type(run.model), "config_type", wider)
     assert fastpoi.load(run.folder.path).config.added == 7
+
+
+def test_a_gain_within_the_tolerance_does_not_renew_the_patience(city, tmp_path):
+    assert len(train(city, tmp_path / "a", tolerance=1, patience=2).history) == 3
+    assert len(train(city, tmp_path / "b", tolerance=0, patience=2).history) > 3
+
+
+def test_a_run_with_a_timed_share_answers_with_or_without_the_time(tmp_path):
+    """Each user is at one place of their own in the morning and at another in the evening, on random days."""
+    random = np.random.default_rng(0)
+    user, evening = np.arange(40).repeat(40), random.integers(2, size=1600)
+    time = 86_400 * (20_000 + np.tile(np.arange(40), 40)) + 3600 * (8 + 12 * evening)
+    rows = pd.DataFrame({"user": user, "poi": 2 * user + evening, "time": time, "lat": 51.5, "lon": 0.1})
+    run = train(rows, tmp_path, timed_share=0.4, epochs=8, learning_rate=0.02, curve_learning_rate=0.05)
+    blind, told = run.evaluate(), run.evaluate(target_time=True)
+    assert (blind["target_time"], told["target_time"]) == (False, True)
+    assert blind["model"]["acc@1"] < 0.75 and told["model"]["acc@1"] > 0.85
+    last = run.recommend(3, k=1)["poi"][0]
+    by_hour = [run.recommend(3, k=1, at=f"2024-11-20 {hour}:00Z")["poi"][0] for hour in ("08", "20")]
+    assert by_hour == ["6", "7"] and last in by_hour

@@ -119,7 +119,7 @@ def read_history(
 def _require_one_user(table: Table, roles: dict[str, int]) -> None:
     """Refuse a table in which a column that is not understood could tell users apart."""
     for column, name in enumerate(map(simplified, table.names)):
-        if column in roles.values() or has_role(name) or _NOT_USERS.fullmatch(name):
+        if (column in roles.values() and name != "name") or has_role(name) or _NOT_USERS.fullmatch(name):
             continue
         values = merge_labels([as_labels(batch.cells[column]) for batch in table.batches([column])]).values
         if len(values) > (not name.endswith("id")):
@@ -141,7 +141,7 @@ def _arrange(
     table, roles = reader.table, reader.roles
     settle(rows)
     sources = np.bincount(rows.moments.source, minlength=len(OFFSET_SOURCES)).tolist()
-    checkins, newest_first = arrange(rows, hierarchy)
+    checkins, newest_first = arrange(rows, hierarchy, poi_file)
     return checkins, Report(
         checkins=checkins,
         columns={role: table.names[i] for role, i in roles.items()},

@@ -1,12 +1,16 @@
 """From usable rows to check-ins: on their local clocks, in order, and each once."""
 
 import numpy as np
+import pyarrow as pa
 
-from fastpoi.data.checkins import Checkins
+from fastpoi.data.checkins import Checkins, Unvisited
 from fastpoi.data.pairs import pair_keys
 from fastpoi.data.pois import nearest_placed
 from fastpoi.data.read.categories import Hierarchy, build_categories, category_key
-from fastpoi.data.read.cells import Labels
+from fastpoi.data.read.cells import Labels, merge_labels
+from fastpoi.data.read.columns import CATEGORY_ROLES
+from fastpoi.data.read.coordinates import PoiFile, in_range
+from fastpoi.data.read.listing import find_names, find_unvisited
 from fastpoi.data.read.rows import Rows
 from fastpoi.data.read.times import PLACES
 from fastpoi.data.text import quoted
@@ -40,10 +44,27 @@ def use_local_zones(rows: Rows, coords: np.ndarray | None = None) -> None:
     moments.source[unsettled] = PLACES
 
 
-def arrange(rows: Rows, hierarchy: Hierarchy | None) -> tuple[Checkins, bool]:
+def arrange(rows: Rows, hierarchy: Hierarchy | None, listed: PoiFile | None) -> tuple[Checkins, bool]:
     """The check-ins, and whether the file runs from new to old."""
-    user, poi, category = rows.labels["user"], rows.labels["poi"], category_key(rows.labels)
-    categories, seconds = build_categories(rows.labels, hierarchy), rows.moments.unix_seconds
+    user, poi, labels, seconds, unvisited = (
+        rows.labels["user"],
+        rows.labels["poi"],
+        rows.labels,
+        rows.moments.unix_seconds,
+        None,
+    )
+    entries = np.zeros(0, int) if listed is None else find_unvisited(listed, poi.values, rows.coords)
+    if listed is not None and len(entries):  # their categories follow the rows'
+        blank = Labels(np.full(len(entries), -1, np.int32), pa.array([], pa.string()))
+        theirs = {role: listed.labels[role][entries] for role in listed.labels}
+        labels = {
+            role: merge_labels([labels[role], theirs.get(role, blank)]) for role in CATEGORY_ROLES if role in labels
+        }
+    category, categories = category_key(labels), build_categories(labels, hierarchy)
+    if listed is not None and len(entries):
+        coords = np.where(in_range(listed.coords[entries])[:, None], listed.coords[entries], np.nan)
+        codes = (blank if category is None else category).codes[-len(entries) :]
+        unvisited = Unvisited(pa.array(listed.ids[entries], pa.string()), coords, codes)
     part, trajectory = _parts(rows.labels["split"]) if "split" in rows.labels else None, rows.labels.get("trajectory")
     order, newest_first = _time_order(user.codes, poi.codes, seconds, part)
     checkins = Checkins(
@@ -58,6 +79,8 @@ def arrange(rows: Rows, hierarchy: Hierarchy | None) -> tuple[Checkins, bool]:
         categories=categories,
         part=None if part is None else part[order],
         trajectory=None if trajectory is None else trajectory.codes[order],
+        names=find_names(rows.labels, listed),
+        unvisited=unvisited,
     )
     return checkins, newest_first
 

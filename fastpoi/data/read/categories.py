@@ -149,7 +149,7 @@ def read_labels(cells: Mapping[str, pa.Array], names: Mapping[str, str]) -> dict
     """The columns of ids and names among `cells`. Both are by role."""
     labels = {
         role: as_labels(cells[role], spoken(role) if role in ("user", "poi", "category_id") else None)
-        for role in ("user", "poi", *CATEGORY_ROLES, *SPLIT_ROLES)
+        for role in ("user", "poi", "name", *CATEGORY_ROLES, *SPLIT_ROLES)
         if role in cells
     }
     if "category" in labels and simplified(names["category"]).endswith("categories"):  # a list, as Yelp writes it

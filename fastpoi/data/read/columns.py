@@ -33,6 +33,7 @@ _NAMES = {
     "longitude": (f"({_PLACE}|gps)?(longitude|lon|lng|long)(deg|degrees)?",),
     "point": ("geom|geometry|wkt|point|center",),
     "offset": ("(utc|timezone|tz|time)offset(in)?(min|mins|minutes|hours|h|seconds|s)?", "timezone|tz", "zone|offset"),
+    "name": (f"{_PLACE}(name|title)", "name"),
     "split": ("(data)?split(tag|name)?|partition", "part|subset|set"),
     "trajectory": ("(pseudo)?(session)?(trajectory|traj|trail)(id)?", "(session|sequence|trip)id"),
     "category_id": (f"{_PLACE}?(sub)?{_CATEGORY}id",),
@@ -46,7 +47,7 @@ _PATTERNS = {role: [re.compile(pattern) for pattern in patterns] for role, patte
 SPLIT_ROLES = ("split", "trajectory")
 CHECKIN_ROLES = tuple(role for role in _NAMES if role not in SPLIT_ROLES)
 CATEGORY_ROLES = ("category_id", "category", "parent_category")
-POI_ROLES = ("poi", "latitude", "longitude", "point", *CATEGORY_ROLES)
+POI_ROLES = ("poi", "latitude", "longitude", "point", "name", *CATEGORY_ROLES)
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,8 @@ def _candidates(names: Sequence[str], role: str) -> list[int]:
 
 
 def has_role(name: str) -> bool:
-    """Whether a simplified name is one of the usual ones."""
-    return any(_candidates([name], role) for role in _NAMES)
+    """Whether a simplified name is one of the usual ones. A bare "name" may be anybody's."""
+    return name != "name" and any(_candidates([name], role) for role in _NAMES)
 
 
 def known_names(row: Sequence[str], options: ReadOptions) -> int:
@@ -188,6 +189,9 @@ def assign_roles(
         by_id = [i for i in found["poi"] if simple[i].endswith("id")]
         found["poi"] = by_id or [free.index("id")]
 
+    if "name" in found.keys() - chosen:
+        found["name"] = [i for i in found["name"] if i not in found["poi"]][:1]
+
     for role, columns in found.items():
         if len(columns) > 1:
             tied = [names[i] for i in columns]
@@ -201,7 +205,7 @@ def assign_roles(
 
 
 def spoken(role: str) -> str:
-    return {"poi": "POI", "offset": "UTC offset"}.get(role, role.replace("_", " "))
+    return {"poi": "POI", "name": "POI name", "offset": "UTC offset"}.get(role, role.replace("_", " "))
 
 
 def require_roles(names: Sequence[str], found: Collection[str], needed: Sequence[str]) -> None:

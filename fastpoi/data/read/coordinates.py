@@ -65,7 +65,7 @@ class PoiFile:
 
     ids: pd.Index
     coords: np.ndarray  # float64 [P, 2]; a POI with no good row keeps bad ones, which its check-ins then report
-    labels: dict[str, Labels]  # the category columns by role, [P] each
+    labels: dict[str, Labels]  # the name and category columns by role, [P] each
     columns: dict[str, str]  # role to name
     chosen: set[str]  # the roles whose columns the options named here
     ragged_lines: list[int]
@@ -84,8 +84,8 @@ def read_poi_file(source: Source, options: ReadOptions) -> PoiFile:
     if table.names[:1] == ["1"]:
         raise InputError("no header, and no known layout; add a header line, such as poi,latitude,longitude,category")
     roles = assign_roles(table, POI_ROLES, options)
-    only_categories = roles.keys() & set(CATEGORY_ROLES) and not roles.keys() & set(PLACE_ROLES)
-    require_roles(table.names, roles, ("poi",) if only_categories or "point" in roles else POI_ROLES[:3])
+    only_labels = roles.keys() & {*CATEGORY_ROLES, "name"} and not roles.keys() & set(PLACE_ROLES)
+    require_roles(table.names, roles, ("poi",) if only_labels or "point" in roles else POI_ROLES[:3])
     parts: dict[str, list[Labels]] = {role: [] for role in roles if role not in PLACE_ROLES}
     places, ragged_lines = [], []
     for batch in table.batches(roles.values()):
@@ -109,13 +109,15 @@ def read_poi_file(source: Source, options: ReadOptions) -> PoiFile:
         raise namesake_error(poi.values[twice[0]].as_py(), twice[1])
     medians = median_places(poi.codes, coords, count, named & in_range(coords))
     coords = np.where(np.isnan(medians), coords[row_of], medians)
+    if "name" in labels:
+        name = Labels(commonest(poi.codes[named], labels["name"].codes[named], count), labels.pop("name").values)
     if (key := category_key(labels)) is not None:
         usual = named & (key.codes == commonest(poi.codes[named], key.codes[named], count)[poi.codes])
         row_of[poi.codes[usual]] = np.flatnonzero(usual)
     return PoiFile(
         pd.Index(poi.values.to_numpy(zero_copy_only=False), dtype=object),
         coords,
-        {role: column[row_of] for role, column in labels.items()},
+        {role: column[row_of] for role, column in labels.items()} | ({"name": name} if "name" in roles else {}),
         {role: table.names[i] for role, i in roles.items()},
         {role for role in POI_ROLES if named_columns(table.names, column_setting(options, role) or "")},
         ragged_lines,

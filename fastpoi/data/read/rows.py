@@ -22,7 +22,7 @@ from fastpoi.data.zones import find_zone
 
 @dataclass
 class Rows:
-    labels: dict[str, Labels]  # user, poi and the category columns, by role
+    labels: dict[str, Labels]  # user, poi, name and the category columns, by role
     moments: Moments
     coords: np.ndarray  # float64 [N, 2]; NaN for none
 
@@ -110,7 +110,9 @@ class RowReader:
             coords[unplaced] = look_up(self._pois.coords, entry[unplaced], np.nan)
             unplaced, unlisted = np.isnan(coords[:, 0]), entry < 0
             if not labels.keys() & set(CATEGORY_ROLES):
-                labels |= {r: Labels(look_up(c.codes, entry), c.values) for r, c in self._pois.labels.items()}
+                labels |= {
+                    r: Labels(look_up(c.codes, entry), c.values) for r, c in self._pois.labels.items() if r != "name"
+                }
 
         timeless = np.isnan(moments.seconds)
         faults = {  # the rows of each cause, and the roles whose cells a message shows

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fastpoi import Curve, Curves, Trajectory, relation_bias
 from fastpoi.config import ModelSettings
 from fastpoi.data.corpus import Corpus
-from fastpoi.data.pois import distance_km
+from fastpoi.data.geometry import distance_km
 from fastpoi.errors import InputError
 from fastpoi.nn import IntervalEncoderLayer, RelationBias
 from fastpoi.settings import setting

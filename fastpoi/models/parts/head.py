@@ -8,14 +8,20 @@ from fastpoi.data.corpus import Corpus
 from fastpoi.errors import InputError
 from fastpoi.nn import BinaryCrossEntropyLoss, BPRLoss, BPRMaxLoss, ImportanceWeightedLoss, NextPOIHead
 from fastpoi.nn.candidates import CandidateSampler
+from fastpoi.nn.catalogue_head import CatalogueHead
 from fastpoi.nn.embedding import POIEmbedding
-from fastpoi.nn.head import CatalogueHead
 from fastpoi.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReturnSettings(ModelSettings):
     return_heads: int = setting(8, 0, 16)  # 0 leaves only the catalogue's score
+    crowd: bool = setting(True, was=False)  # what other users' check-ins say of a new place; with return heads
+    poi_rows: bool = False  # beside that, a POI's vector still has a row of its own
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"crowd": False} if str(given.get("loss")).strip().lower() == "full-softmax" else {}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -23,6 +29,8 @@ class ReturnSettings(ModelSettings):
             raise InputError(
                 "the return head mixes probabilities, so it needs loss=softmax or full-softmax; or set return_heads=0"
             )
+        if self.return_heads and self.crowd and self.loss != "softmax":
+            raise InputError("crowd is learned from sampled negatives, so it needs loss=softmax; or set crowd=false")
 
 
 def make_head(
@@ -38,9 +46,15 @@ def make_head(
 
     `features` is NextPOIHead's, for a model whose inputs lack them.
     """
-    return_heads = config.return_heads if isinstance(config, ReturnSettings) else 0
+    return_heads, crowd, own_rows = 0, False, True
+    if isinstance(config, ReturnSettings) and config.return_heads:
+        return_heads, crowd, own_rows = config.return_heads, config.crowd, config.poi_rows or not config.crowd
     pois = corpus.poi_coords, corpus.poi_users if return_heads else corpus.poi_counts
-    sizes = {"num_categories": len(corpus.category_parent), "extra_rows": extra_rows}
+    sizes: dict[str, Any] = {
+        "num_categories": len(corpus.category_parent),
+        "extra_rows": extra_rows,
+        "own_rows": own_rows,
+    }
     embedding = POIEmbedding(config.dim, *pois, corpus.poi_category, composed=composed, std=None, **sizes)
     weights = {name: getattr(config, name) for name in ("popularity_weight", "power", "decay_km")}
     visits = corpus.visits if config.exclude == "visited" else None
@@ -58,7 +72,9 @@ def make_head(
             return_heads=return_heads,
             dropout=config.dropout,
             features=features,
+            sometimes_timed=config.takes_time and not config.target_time,
             embedding=embedding,
+            checkins=corpus.training_checkins() if crowd else None,
             curve_gain=1,
             vector_gain=1,
             **shared,

@@ -25,7 +25,7 @@ class InputSettings(ModelSettings):
 
 def time_table(config: ModelSettings) -> nn.Parameter:
     """A vector for each of `signals.time_ids`."""
-    return nn.Parameter(torch.randn(signals.TIME_SLOTS if config.target_time else signals.WEEK_HOURS, config.dim) * 0.1)
+    return nn.Parameter(torch.randn(signals.TIME_SLOTS if config.takes_time else signals.WEEK_HOURS, config.dim) * 0.1)
 
 
 class CheckinEncoder(nn.Module):

@@ -24,11 +24,14 @@ from fastpoi.settings import setting
 class PublishedConfig(Config, ReturnSettings):
     head: str = setting("own", choices=("own", "next-poi"))
     return_heads: int = 0
+    poi_rows: bool = True
     context: int = 100
     poi_dropout: float = 0.0
     distance_term: bool = False
     popularity_weight: float = 1.0
     power: float = 0.0
+    patience: int = 4
+    tolerance: float = 0.0
     weight_decay: float = 0.0
 
     @classmethod
@@ -37,7 +40,8 @@ class PublishedConfig(Config, ReturnSettings):
         if str(given.get("head")).strip().lower() != "next-poi":
             return {}
         usual = {own.name: own.default for own in (*fields(Config), *fields(ReturnSettings))}
-        return {name: value for name, value in usual.items() if name not in ("model", "dim", "context")}
+        kept = ("model", "dim", "context", "poi_rows")
+        return {name: value for name, value in usual.items() if name not in kept} | super().defaults(given)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,7 +56,7 @@ class PublishedModel(Recommender):
         super().__init__(config, corpus)
         self.own_head = own = config.head == "own"
         self.head = make_head(config, corpus, composed=not own, project=not own, features=True, extra_rows=extra_rows)
-        told = own and config.target_time and width
+        told = own and config.takes_time and width
         self.target_times = nn.Parameter(torch.zeros(signals.TIME_SLOTS, width)) if told else None
 
     def describe(self, sequences: Sequences, generator: torch.Generator | None) -> Batch:

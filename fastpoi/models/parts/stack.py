@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from fastpoi.data.sequences import Sequences
-from fastpoi.models.base import Recommender
+from fastpoi.models.base import Recommender, RowIds
 from fastpoi.models.parts.attention import AttentionEncoder
 from fastpoi.models.parts.inputs import CheckinEncoder
 from fastpoi.models.parts.intention import IntentionTask
@@ -28,6 +30,14 @@ class AttentionModel(Recommender):
 
     def bounds(self, checkins: int) -> dict[str, int]:
         return super().bounds(checkins) | {"tiles": min(checkins, self.embedding.pois)}
+
+    def row_ids(self) -> dict[str, dict[str, RowIds]]:
+        """A parent category goes by the ids of its children."""
+        ids, found = self.corpus.category_ids, super().row_ids()
+        for name, rows in (("categories", np.arange(len(ids))), ("parents", self.corpus.category_parent)):
+            if (key := f"intention.semantic_encoder.{name}") in self.state_dict():
+                found[key] = {"known": (1 + rows, ids), "none": (np.zeros(1, int), pa.array([0]))}
+        return found
 
     def attention(self, batch: Batch, table: Tensor) -> Tensor:
         return self.encoder.last_attention(self.inputs(batch, table), batch["trajectory"])

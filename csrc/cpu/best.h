@@ -1,0 +1,72 @@
+// The k best of a row's candidates, which come in the order of their ids. The lower id wins a tie.
+
+class Best {
+public:
+    std::vector<Candidate> found;  // best first after `trim`
+    float worst = -INFINITY;       // a candidate must beat this
+
+    void reset(int64_t count) { k = count, worst = -INFINITY, found.clear(); }
+
+    // A short list stays in order. A long one grows to twice its length before it is sorted.
+    INLINE void add(Candidate candidate) {
+        found.push_back(candidate);
+        if (k > SHORT) {
+            if (int64_t(found.size()) == 2 * k) trim();
+            return;
+        }
+        Candidate *first = found.data(), *at = &found.back();
+        for (; at > first && at[-1].score < candidate.score; at--) *at = at[-1];
+        *at = candidate;
+        if (int64_t(found.size()) > k) found.pop_back();
+        if (int64_t(found.size()) == k) worst = found.back().score;
+    }
+
+    // By a radix sort, which is stable and has no branch to mispredict.
+    void trim() {
+        if (k <= SHORT || found.empty()) return;
+        auto key = [](Candidate c) { return uint32_t(bits(c.score + 0.f)) ^ (c.score < 0 ? 0 : 0x7fffffff); };
+        uint32_t starts[4][256] = {};
+        for (Candidate c : found)
+            UNROLL for (int digit = 0; digit < 4; digit++) starts[digit][key(c) >> 8 * digit & 255]++;
+        static thread_local std::vector<Candidate> spare;
+        spare.resize(std::max(spare.size(), found.size()));
+        Candidate *from = found.data(), *to = spare.data();
+        for (int digit = 0; digit < 4; digit++, std::swap(from, to)) {
+            std::exclusive_scan(starts[digit], starts[digit] + 256, starts[digit], 0u);
+            for (size_t i = 0; i < found.size(); i++) to[starts[digit][key(from[i]) >> 8 * digit & 255]++] = from[i];
+        }
+        if (int64_t(found.size()) >= k) found.resize(k), worst = found.back().score;
+    }
+
+private:
+    static constexpr int SHORT = 48;
+    int64_t k = 0;
+};
+
+// What one stretch of POIs holds for one row.
+struct Finding {
+    Best best;
+    float log2_sum = -INFINITY;
+    int64_t count = 0;
+};
+
+// Joins a row's findings, which lie `stride` apart, into the first, and writes them.
+inline void write_findings(const Catalogue& c, int64_t row, Finding* first, int64_t stretches, int64_t stride) {
+    double top = -FLT_MAX, sum = 0;
+    for (int64_t s = 0; s < stretches; s++) top = std::max<double>(top, first[s * stride].log2_sum);
+    for (int64_t s = 0; s < stretches; s++) {
+        sum += std::exp2(first[s * stride].log2_sum - top);
+        if (!s) continue;
+        first->count += first[s * stride].count;
+        for (Candidate candidate : first[s * stride].best.found)
+            if (candidate.score > first->best.worst) first->best.add(candidate);
+    }
+    first->best.trim();
+    const std::vector<Candidate>& found = first->best.found;
+    for (int64_t i = 0; i < c.top_ids.shape[1]; i++) {
+        const Candidate own = i < int64_t(found.size()) ? found[i] : Candidate{-INFINITY, -1};
+        c.top_scores.at(row)[i] = own.score, c.top_ids.at(row)[i] = own.id;
+    }
+    if (c.counts) c.counts[row] = first->count;
+    if (c.lse) c.lse[row] = (top + std::log2(sum)) * LN2;
+}
