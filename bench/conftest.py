@@ -26,9 +26,7 @@ def pytest_addoption(parser):
 
 
 def pytest_sessionstart():
-    # glibc keeps freed memory only once it has freed a large block, as any real program soon does. Doing so here
-    # puts every contender in that state, whatever ran before it.
-    torch.empty(30_000_000, dtype=torch.uint8)
+    machine.keep_freed_memory()
 
 
 def pytest_sessionfinish(session):

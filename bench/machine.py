@@ -42,6 +42,12 @@ def store(path: Path, rows: list[dict[str, Any]], device: str = "cpu", **facts: 
     path.write_text(head + ',\n "rows": [\n  ' + ",\n  ".join(map(json.dumps, rows)) + "\n ]\n}\n")
 
 
+def keep_freed_memory() -> None:
+    """glibc does so only once it has freed a large block, as any real program soon does. Doing that first puts every
+    contender in that state, whatever ran before it."""
+    torch.empty(30_000_000, dtype=torch.uint8)
+
+
 def resident_mb(field: str) -> float:
     """VmRSS, or its peak VmHWM. Linux only."""
     line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))

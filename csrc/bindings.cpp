@@ -1,37 +1,17 @@
-// The only file that knows Python. Arrays arrive as NumPy views of tensors whose shapes the ops have checked; the
-// values that become addresses (spans and ids) are checked here. Every call releases the GIL.
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
+// With casters.h, the only file that knows Python. The ops have checked the arrays' shapes; the values that become
+// addresses (spans and ids) are checked here. Every call releases the GIL. "Fields" are an op's NamedTuple, in order.
 #include <pybind11/stl.h>
 
 #include <array>
 #include <string>
 
+#include "casters.h"
 #include "crowd.h"
 #include "kernels.h"
 #include "sampler.h"
 #include "trajectory.h"
 
-namespace py = pybind11;
 using namespace fastpoi;
-
-template <class T>
-struct py::detail::type_caster<Array<T>> {
-    PYBIND11_TYPE_CASTER(Array<T>, const_name("numpy.ndarray | None"));
-
-    bool load(handle source, bool) {
-        if (source.is_none()) return true;
-        if (!isinstance<array_t<T, 0>>(source)) return false;
-        auto given = reinterpret_borrow<array>(source);
-        const int last = given.ndim() - 1;
-        if (last < 0 || last > 3 || (given.size() && given.shape(last) > 1 && given.strides(last) != sizeof(T)))
-            return false;
-        value.data = static_cast<T*>(const_cast<void*>(given.data()));
-        for (int i = 0; i <= last; i++)
-            value.shape[i] = given.shape(i), value.stride[i] = given.strides(i) / int(sizeof(T));
-        return true;
-    }
-};
 
 namespace {
 
@@ -68,24 +48,26 @@ void check_rows(const Longs& ids, const Floats& table, const char* name) {
 }
 
 using Curves = std::array<Floats, TERMS>;
-using RelationFields = std::tuple<Floats, Longs, Floats, Longs, Curves, double, double, int64_t, int64_t, bool>;
+using Backend = py::handle;
+using RelationFields =
+    std::tuple<Planes, Longs, Planes, Longs, Floats, Floats, Floats, Floats, double, double, int64_t, int64_t, bool>;
 
 CurveGradients curve_gradients(const Curves& c) { return {{c[0], c[1], c[2], c[3]}}; }
 
 Relation relation(const RelationFields& fields) {
-    auto& [query_planes, query_spans, key_planes, key_spans, c, time_unit, distance_unit, queries, keys, packed] =
-        fields;
+    auto& [query_planes, query_spans, key_planes, key_spans, time, distance, daily, steps, time_unit, distance_unit,
+           queries, keys, packed] = fields;
     check_spans(query_spans, query_planes, key_spans.shape[0], queries, packed);
     check_spans(key_spans, key_planes, key_spans.shape[0], keys, packed);
-    return {query_planes, key_planes,    query_spans, key_spans, {c[0], c[1], c[2], c[3]},
+    return {query_planes, key_planes,    query_spans, key_spans, {time, distance, daily, steps},
             time_unit,    distance_unit, queries,     keys,      packed};
 }
 
-using AttentionFields = std::tuple<Floats, Floats, Floats, RelationFields, Array<int32_t>, bool, float, double, Floats,
-                                   Floats, Floats, Longs, Floats, Floats>;
+using AttentionFields = std::tuple<Floats, Floats, Floats, RelationFields, Array<int32_t>, Floats, Floats, Floats,
+                                   Flat<int64_t>, bool, float, double, Backend>;
 
-Attention attention(const AttentionFields& fields) {
-    auto& [q, k, v, pairs, keys, causal, scale, p, mask, key_table, value_table, units, out, lse] = fields;
+Attention attention(const AttentionFields& fields, Floats out, Floats lse) {
+    auto& [q, k, v, pairs, keys, mask, key_table, value_table, units, causal, scale, p, backend] = fields;
     return {{q, k, relation(pairs), causal, scale}, v, out, lse, {keys, p}, mask, {key_table, value_table, units}};
 }
 
@@ -97,11 +79,41 @@ Returns returns(const ReturnsFields& fields) {
 }
 
 using DenseFields =
-    std::tuple<Floats, Floats, Floats, Floats, Floats, Floats, Floats, float, bool, Array<int32_t>, double>;
+    std::tuple<Matrix, Floats, Floats, Floats, Floats, Matrix, Array<int32_t>, float, bool, double, Backend>;
 
-Dense dense(const DenseFields& fields) {
-    auto& [x, weight, bias, norm_weight, norm_bias, residual, out, eps, relu, keys, p] = fields;
+Dense dense(const DenseFields& fields, Floats out) {
+    auto& [x, weight, bias, norm_weight, norm_bias, residual, keys, eps, relu, p, backend] = fields;
     return {x, weight, bias, norm_weight, norm_bias, residual, out, eps, relu, {keys, p}};
+}
+
+using LayerWeights = std::array<Floats, 12>;  // each linear layer's weight and bias, then each norm's
+using LayerFields = std::tuple<Matrix, RelationFields, LayerWeights, Array<int32_t>, std::array<double, 4>, float,
+                               float, int64_t, bool, bool, Backend>;
+using LayerOutputs = std::tuple<Matrix, Floats, Floats, Floats, Floats>;
+
+template <class Owner>
+void set_weights(Owner& owner, const LayerWeights& given) {
+    for (int i = 0; i < 4; i++) owner.weights[i] = given[2 * i], owner.biases[i] = given[2 * i + 1];
+    for (int i = 0; i < 2; i++) owner.gains[i] = given[8 + 2 * i], owner.shifts[i] = given[9 + 2 * i];
+}
+
+Layer layer(const LayerFields& fields, const LayerOutputs& outputs) {
+    auto& [x, pairs, weights, keys, p, eps1, eps2, heads, causal, norm_first, backend] = fields;
+    auto& [out, qkv, hidden, kept, lse] = outputs;
+    const float scale = 1 / std::sqrt(double(x.shape[1] / heads));
+    Layer made{x, relation(pairs), {}, {}, {}, {}, keys, {p[0], p[1], p[2], p[3]}, {eps1, eps2}, scale, heads, causal,
+               norm_first, out, qkv, hidden, kept, lse};
+    return set_weights(made, weights), made;
+}
+
+using RecurrenceFields = std::tuple<Floats, Floats, Floats, Floats, Longs, Longs, Floats, Floats, bool, Floats, Floats>;
+
+Recurrence recurrence(const RecurrenceFields& fields) {
+    const Recurrence r = std::apply([](auto... own) { return Recurrence{own...}; }, fields);
+    for (int64_t i = 0; i < r.starts.shape[0]; i++)
+        if (r.starts[i] < 0 || r.starts[i] >= r.stops[i] || r.stops[i] > r.x.shape[0])
+            throw std::invalid_argument("a run is empty, or reaches outside the rows");
+    return r;
 }
 
 using ScorerFields = std::tuple<Floats, Floats, Floats, Floats, Floats, Floats, double>;
@@ -112,7 +124,7 @@ Scorer scorer(const ScorerFields& fields, const Longs& targets) {
     return {query, table, bias, anchors, points, curve, unit};
 }
 
-using MatchingFields = std::tuple<Floats, Floats, Longs, Longs, Floats, RelationFields>;
+using MatchingFields = std::tuple<Floats, Floats, Flat<int64_t>, Flat<int64_t>, Floats, RelationFields>;
 
 Matching matching(const MatchingFields& fields) {
     auto& [values, table, rows, ids, points, pairs] = fields;
@@ -150,6 +162,7 @@ py::array_t<T> adopt(std::vector<T>&& values) {
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
+    open_torch();
     const py::call_guard<py::gil_scoped_release> free;
 
     m.def("instruction_sets", [] {
@@ -167,19 +180,17 @@ PYBIND11_MODULE(_C, m) {
                                    int64_t max_length, Floats planes, Longs spans, int threads) {
         return int(prepare_trajectory(times, coords, mask, offsets, max_length, planes, spans, threads));
     }, free);
-    m.def(
-        "attention_forward", [](AttentionFields a, int threads) { kernels->attention_forward(attention(a), threads); },
-        free);
-    m.def(
-        "attention_backward",
-        [](AttentionFields a, Floats grad, std::array<Floats, 6> g, Curves curves, int threads) {
-            kernels->attention_backward(attention(a), grad,
-                                        {{g[0], g[1], curve_gradients(curves)}, g[2], g[3], g[4], g[5]}, threads);
-        },
-        free);
-    m.def(
-        "bias_forward",
-        [](RelationFields r, Floats out, int threads) { kernels->bias_forward(relation(r), out, threads); }, free);
+    m.def("attention_forward", [](AttentionFields a, Floats out, Floats lse, int threads) {
+        kernels->attention_forward(attention(a, out, lse), threads);
+    }, free);
+    m.def("attention_backward", [](AttentionFields a, Floats out, Floats lse, Floats grad, std::array<Floats, 6> g,
+                                   Curves curves, int threads) {
+        const AttentionGradients grads{{g[0], g[1], curve_gradients(curves)}, g[2], g[3], g[4], g[5]};
+        kernels->attention_backward(attention(a, out, lse), grad, grads, threads);
+    }, free);
+    m.def("bias_forward", [](RelationFields r, Floats out, int threads) {
+        kernels->bias_forward(relation(r), out, threads);
+    }, free);
     m.def("bias_backward", [](RelationFields r, Floats grad, Curves curves, int threads) {
         kernels->bias_backward(relation(r), grad, curve_gradients(curves), threads);
     }, free);
@@ -190,9 +201,29 @@ PYBIND11_MODULE(_C, m) {
             kernels->returns_backward(returns(r), grad, {dq, dk, curve_gradients(curves)}, dweights, threads);
         },
         free);
-    m.def("dense_forward", [](DenseFields d, int threads) { kernels->dense_forward(dense(d), threads); }, free);
-    m.def("dense_backward", [](DenseFields d, Floats grad, std::array<Floats, 5> g, int threads) {
-        kernels->dense_backward(dense(d), grad, {g[0], g[1], g[2], g[3], g[4]}, threads);
+    m.def("dense_forward", [](DenseFields d, Matrix out, int threads) {
+        kernels->dense_forward(dense(d, out), threads);
+    }, free);
+    m.def(
+        "dense_backward",
+        [](DenseFields d, Matrix out, Matrix grad, Matrix dx, std::array<Floats, 4> g, int threads) {
+            kernels->dense_backward(dense(d, out), grad, {dx, g[0], g[1], g[2], g[3], {}}, threads);
+        },
+        free);
+    m.def("layer_forward", [](LayerFields l, LayerOutputs outputs, int threads) {
+        kernels->layer_forward(layer(l, outputs), threads);
+    }, free);
+    m.def("layer_backward", [](LayerFields l, LayerOutputs outputs, Matrix grad, Matrix dx, LayerWeights weights,
+                               Curves curves, int threads) {
+        LayerGradients grads{dx, {}, {}, {}, {}, curve_gradients(curves)};
+        set_weights(grads, weights);
+        kernels->layer_backward(layer(l, outputs), grad, grads, threads);
+    }, free);
+    m.def("recurrence_forward", [](RecurrenceFields r, int threads) {
+        kernels->recurrence_forward(recurrence(r), threads);
+    }, free);
+    m.def("recurrence_backward", [](RecurrenceFields r, Floats grad, std::array<Floats, 6> g, int threads) {
+        kernels->recurrence_backward(recurrence(r), grad, {g[0], g[1], g[2], g[3], g[4], g[5]}, threads);
     }, free);
     m.def("scan_catalogue", [](ScorerFields s, Longs exclude, Longs targets, Floats thresholds, Array<bool> offered,
                                Array<int16_t> compact, Floats steps, Floats top_scores, Longs top_ids, Floats lse,
@@ -208,26 +239,27 @@ PYBIND11_MODULE(_C, m) {
                                              finds_lse, weights, {g[0], g[1], g[2], g[3]}, threads);
         },
         free);
-    m.def("dot_rows", [](Floats query, Floats table, Longs ids, Floats out, int threads) {
+    m.def("dot_rows", [](Floats query, Floats table, Flat<int64_t> ids, Floats out, int threads) {
         check_rows(ids, table, "ids");
         kernels->dot_rows(query, table, ids, out, threads);
     }, free);
-    m.def("gather_rows", [](Floats table, Longs ids, Floats weights, Floats out, int threads) {
+    m.def("gather_rows", [](Floats table, Flat<int64_t> ids, Flat<float> weights, Floats out, int threads) {
         check_rows(ids, table, "ids");
         kernels->gather_rows(table, ids, weights, out, threads);
     }, free);
-    m.def("scatter_rows", [](Floats from, Longs ids, Floats weights, Floats table, int threads) {
+    m.def("scatter_rows", [](Floats from, Flat<int64_t> ids, Flat<float> weights, Floats table, int threads) {
         check_rows(ids, table, "ids");
         kernels->scatter_rows(from, ids, weights, table, threads);
     }, free);
-    m.def("row_adam", [](Floats table, Floats moments, Floats grad, Longs rows, std::array<float, 6> s, int threads) {
+    m.def("row_adam", [](Floats table, Floats moments, Floats grad, Flat<int64_t> rows, std::array<float, 6> s,
+                         int threads) {
         check_rows(rows, table, "rows");
         kernels->row_adam({table, moments, grad, rows, s[0], s[1], s[2], s[3], s[4], s[5]}, threads);
     }, free);
-    m.def("matching_forward", [](MatchingFields f, Floats out, int threads) {
+    m.def("matching_forward", [](MatchingFields f, Planes out, int threads) {
         kernels->matching_forward(matching(f), out, threads);
     }, free);
-    m.def("matching_backward", [](MatchingFields f, Floats grad, Floats dvalues, Floats dvectors, int threads) {
+    m.def("matching_backward", [](MatchingFields f, Planes grad, Floats dvalues, Floats dvectors, int threads) {
         kernels->matching_backward(matching(f), grad, dvalues, dvectors, threads);
     }, free);
     m.def("match_catalogue", [](MatchingFields f, Longs asking, Floats out, int threads) {

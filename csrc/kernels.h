@@ -52,7 +52,7 @@ struct Scoring {
 };
 
 struct ScoringGradients {
-    Floats q, k;
+    Floats q, k;  // both or neither
     CurveGradients relation;
 };
 
@@ -87,10 +87,41 @@ struct Dense {
     float eps;
     bool relu;
     Dropout dropout;
+    bool transposed = false;  // the weight is [in, out]; for the forward pass only
 };
 
 struct DenseGradients {
     Floats x, weight, bias, norm_weight, norm_bias;
+    Floats added;  // is added to the gradient of x
+};
+
+struct Layer {
+    Floats x;  // [N, d]
+    Relation relation;
+    Floats weights[4], biases[4], gains[2], shifts[2];
+    Array<int32_t> dropout_keys;  // those of each dropout that is in use, end to end
+    double dropout_p[4];          // of attention, and of the last three linear layers
+    float eps[2], scale;
+    int64_t heads;
+    bool causal, norm_first;
+    Floats out, qkv, hidden, kept, lse;  // `kept` is [2 or 4, N * d], and `lse` attention's
+};
+
+struct LayerGradients {
+    Floats x, weights[4], biases[4], gains[2], shifts[2];
+    CurveGradients relation;
+};
+
+struct Recurrence {
+    Floats x, input_weight, weight, bias;  // [T, in], [4 d, in], [4 d, d], [4 d]; the gates are in torch's order
+    Longs starts, stops;                   // [R]; no run is empty
+    Floats others, query;                  // [T, d] added to the states, and [R, d]; each optional
+    bool reverse;
+    Floats out, gates;  // [R, d] with a query, else a row for each of the runs' rows; [T, 4 d]
+};
+
+struct RecurrenceGradients {
+    Floats x, input_weight, weight, bias, others, query;
 };
 
 struct Scorer {
@@ -143,6 +174,10 @@ struct Kernels {
     void (*returns_backward)(const Returns&, Floats grad, const ScoringGradients&, Floats dweights, int threads);
     void (*dense_forward)(const Dense&, int threads);
     void (*dense_backward)(const Dense&, Floats grad, const DenseGradients&, int threads);
+    void (*layer_forward)(const Layer&, int threads);
+    void (*layer_backward)(const Layer&, Floats grad, const LayerGradients&, int threads);
+    void (*recurrence_forward)(const Recurrence&, int threads);
+    void (*recurrence_backward)(const Recurrence&, Floats grad, const RecurrenceGradients&, int threads);
     void (*scan_catalogue)(const Catalogue&, int threads);
     void (*cross_entropy_gradients)(const Catalogue&, bool finds_lse, Floats weights, const CatalogueGradients&,
                                     int threads);

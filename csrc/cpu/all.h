@@ -14,6 +14,8 @@ namespace {
 #include "bias.h"
 #include "returns.h"
 #include "dense.h"
+#include "layer.h"
+#include "recurrence.h"
 #include "catalogue.h"
 #include "best.h"
 #include "scan.h"
@@ -29,6 +31,8 @@ const Kernels FASTPOI_TABLE = {
     bias_forward, bias_backward,
     returns_forward, returns_backward,
     dense_forward, dense_backward,
+    layer_forward, layer_backward,
+    recurrence_forward, recurrence_backward,
     scan_catalogue, cross_entropy_gradients,
     dot_rows, gather_rows, scatter_rows, row_adam,
     matching_forward, matching_backward, match_catalogue,

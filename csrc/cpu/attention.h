@@ -89,6 +89,8 @@ void attention_backward(const Attention& a, Floats grad, const AttentionGradient
     const int64_t table_rows = a.tables.keys.shape[1], table_floats = plan.heads * table_rows * a.v.shape[3];
     const int64_t run = table_floats ? std::max<int64_t>(ceil_div(plan.tasks, 4 * threads), 1) : 0;
     std::vector<float> table_sums(2 * table_floats * (run ? std::max<int64_t>(ceil_div(plan.tasks, run), 1) : 0));
+    const Floats* curves = grads.relation.curves;
+    const bool scored = grads.q || all.mask || a.tables.keys || curves[TIME] || curves[DISTANCE] || curves[DAILY];
     CurveTotals totals(plan.tasks);
     Turns turns(plan.tasks / plan.parts);
     parallel(threads, plan.tasks, [&](Tasks& tasks) {
@@ -107,8 +109,9 @@ void attention_backward(const Attention& a, Floats grad, const AttentionGradient
             const Mask dropout = mask;
             const uint32_t* column_keys = mask.column_keys + tile.first_row;
             float *weights = s.tile, *ds = dscores;
-            product(tile.rows, width, s.size, {v + offset, pitch, 1}, g_columns + skipped, s.width, ds, width, false,
-                    &s.upcoming);
+            if (scored)
+                product(tile.rows, width, s.size, {v + offset, pitch, 1}, g_columns + skipped, s.width, ds, width,
+                        false, &s.upcoming);
             if (a.mask) added.add_to(tile);
             near.found.clear();
             if (a.tables.keys) near.add_to(tile);
@@ -120,7 +123,7 @@ void attention_backward(const Attention& a, Floats grad, const AttentionGradient
                 for (int64_t j = 0, at = lane; j < tile.rows; j++, at += width) {
                     vf weight = vexp2(load(weights + at) - row_lse);
                     vf kept = dropout.active ? dropout.apply(weight, row_key * column_keys[j]) : weight;
-                    store(ds + at, kept * load(ds + at) - weight * row_delta);
+                    if (scored) store(ds + at, kept * load(ds + at) - weight * row_delta);
                     store(weights + at, kept);
                 }
             }
@@ -138,20 +141,24 @@ void attention_backward(const Attention& a, Floats grad, const AttentionGradient
 
         for (int64_t task; tasks.take(task);) {
             s.start(task);
-            s.pad_keys(v, a.v);
             mask.start(plan, task, s.pairs);
-            s.expect(tasks, task, {&grads.q, &a.out, &grad, &a.scoring.q}, {&grad_v, &grads.k, &a.v, &a.scoring.k});
+            if (scored) {
+                s.pad_keys(v, a.v);
+                s.expect(tasks, task, {&grads.q, &a.out, &grad, &a.scoring.q}, {&grad_v, &grads.k, &a.v, &a.scoring.k});
+            } else s.expect(tasks, task, {&grad, &a.scoring.q}, {&grad_v, &a.scoring.k});
             if (run) own_sums = &table_sums[task / run * 2 * table_floats];
             clear(dv, s.pairs.keys.count * pitch);
             s.each_block(totals, task, [&] {
                 s.pad_block(g, grad);
-                rows_to_columns(g_columns, [&](int64_t i) { return g + i * pitch; }, s.query_count, s.size, mask.gain);
+                auto own = [&](int64_t i) { return g + i * pitch; };
+                if (scored) rows_to_columns(g_columns, own, s.query_count, s.size, mask.gain);
                 Rows out = s.block_rows(a.out), saved = s.block_rows(a.lse);
                 for (int lane = 0; lane < s.width; lane += L) {
                     lse[lane / L] = s.gather(lane, INFINITY, [&](int i) { return *saved(i); });
-                    delta[lane / L] = s.gather(lane, 0, [&](int i) { return dot(g + i * pitch, out(i), s.size); });
+                    delta[lane / L] =
+                        s.gather(lane, 0, [&](int i) { return scored ? dot(own(i), out(i), s.size) : 0; });
                 }
-                s.each_tile<true>(differentiate);
+                scored ? s.each_tile<true>(differentiate) : s.each_tile<false>(differentiate);
             });
             turns.take(task / plan.parts, plan.part(task), [&] {
                 s.write_dk();

@@ -68,6 +68,7 @@ public:
         auto add = [&](const Floats* x, const Longs& spans) {
             int64_t next = plan.sequence(task + 1), own = plan.head(task + 1);
             const int64_t* span = spans.at(next);
+            if (!*x || (!has_content && (x == &scoring.q || x == &scoring.k))) return;
             if (span[LENGTH] > 256) return;  // it would push the current task out of the cache
             upcoming.add(relation.packed ? x->at(0, own, span[START]) : x->at(next, own), x->stride[2], span[LENGTH],
                          size);
@@ -165,14 +166,13 @@ public:
 
     template <class Visit>
     INLINE void each_block(CurveTotals& totals, int64_t task, Visit visit) {
-        clear(dk, pairs.keys.count * pitch);
-        clear_left_out(grads.q, pairs.queries, size);
+        if (grads.q) clear(dk, pairs.keys.count * pitch), clear_left_out(grads.q, pairs.queries, size);
         Scores::each_block([&] {
-            if (has_content) pad_block(q, scoring.q);
-            clear(dq_columns, size * width);
+            if (grads.q) pad_block(q, scoring.q), clear(dq_columns, size * width);
             visit();
-            columns_to_rows(dq_columns, block_rows(grads.q), query_count, size,
-                            [&](int) { return splat(scoring.scale); });
+            if (grads.q)
+                columns_to_rows(dq_columns, block_rows(grads.q), query_count, size,
+                                [&](int) { return splat(scoring.scale); });
             for (int i = 0; has_extra && i < query_count; i++)
                 add_row(block_rows(grads.q)(i), extra + i * pitch, size, scoring.scale);
             has_extra = false;
@@ -184,7 +184,7 @@ public:
     void add_gradient(Tile place, const float* grad) {
         int64_t offset = place.first_row * pitch, skipped = width - place.width;
         pairs.add_gradient(place, grad, grads.relation);
-        if (!has_content) return;
+        if (!grads.q) return;
         product(size, place.width, place.rows, {k + offset, 1, pitch}, grad, place.width, dq_columns + skipped, width,
                 true, &upcoming);
         product(place.rows, pitch, query_count - skipped, {grad, place.width, 1}, q + skipped * pitch, pitch,
@@ -193,6 +193,7 @@ public:
 
     // Adds `weight` times a row to the gradient of one of the block's queries, which is then scaled.
     INLINE void add_to_query(int query, const float* row, float weight) {
+        if (!grads.q) return;
         if (!has_extra) clear(extra, query_count * pitch), has_extra = true;
         add_row(extra + query * pitch, row, size, weight);
     }
@@ -208,7 +209,9 @@ public:
             else add_row(to_row, from, size, scale);
         }
     }
-    void write_dk() const { write_keys(grads.k, dk, scoring.scale); }
+    void write_dk() const {
+        if (grads.k) write_keys(grads.k, dk, scoring.scale);
+    }
 
 private:
     const ScoringGradients& grads;

@@ -5,7 +5,6 @@ current session is read backwards on its own. The forward direction, and the ear
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +13,13 @@ from torch import Tensor, nn
 from fastpoi import relation_attention
 from fastpoi.config import Config
 from fastpoi.data.corpus import Corpus
-from fastpoi.data.sequences import Sequences, length_groups
+from fastpoi.data.sequences import Sequences
 from fastpoi.data.signals import time_ids
 from fastpoi.models.base import Encoding, Recommender
 from fastpoi.models.parts.head import make_head
 from fastpoi.models.parts.inputs import time_table
 from fastpoi.nn.batch import Batch
-from fastpoi.nn.functional import linear, row_sums
+from fastpoi.nn.functional import linear, lstm_runs, row_sums
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,25 +41,6 @@ class BiLSTMConfig(Config):
     weight_decay: float = 0.0
     embedding_learning_rate: float = 0.01
     average_decay: float = 0.0
-
-
-class Group(NamedTuple):
-    """Runs of check-ins that share a dense LSTM call, padded on the right.
-
-    A packed sequence would do, but its backward pass on the CPU takes time quadratic in the length.
-    """
-
-    checkins: Tensor  # [G, n] the one at each step
-    real: Tensor  # bool [G, n]
-
-
-def _group(origins: np.ndarray, lengths: np.ndarray, step: int) -> tuple[list[Group], np.ndarray, np.ndarray]:
-    groups, row, slot = length_groups(origins, lengths, step)
-    return [Group(*map(torch.from_numpy, group)) for group in groups], row, slot
-
-
-def _pick(parts: list[Tensor], index: Tensor) -> Tensor:
-    return row_sums(torch.cat([part.flatten(0, -2) for part in parts]), index[:, None])
 
 
 class BiLSTMAttention(Recommender):
@@ -86,63 +66,42 @@ class BiLSTMAttention(Recommender):
             self.times.mul_(0.1)
 
     def describe(self, sequences: Sequences, generator: torch.Generator | None) -> Batch:
-        total = len(sequences.poi)
-        gaps = np.diff(sequences.time, prepend=sequences.time[:1])
+        gaps, total = np.diff(sequences.time, prepend=sequences.time[:1]), len(sequences.poi)
         opens = (sequences.position == 0) | (gaps > 3600 * self.config.session_gap_hours)
-        starts, session = np.flatnonzero(opens), np.cumsum(opens) - 1
-        ends = np.append(starts[1:], total) - 1
-        depth = np.arange(total) - starts[session]
-        # A session's last prefix is the whole session, so prediction needs only those and the ones that ask.
-        prefixes = np.union1d(ends, sequences.asking) if generator is None else np.arange(total)
-        sessions, _, session_slot = _group(starts, ends - starts + 1, 1)
-        groups, prefix_row, prefix_slot = _group(prefixes, depth[prefixes] + 1, -1)
-        prefix_of = np.searchsorted(prefixes, np.arange(total))
-        whole_slot = prefix_slot[prefix_of[ends]]
+        starts, asking = np.flatnonzero(opens), sequences.asking if generator is None else np.arange(total)
+        own_start = starts[np.cumsum(opens)[asking] - 1]
         return {
             "times": time_ids(sequences),
             "poi_rows": self.poi_rows(sequences, generator),
             "user_rows": self.user_rows(sequences),
-            "sessions": sessions,
-            "prefixes": groups,
-            "onwards_slot": session_slot[session] + depth,
-            "whole_slot": whole_slot[session] + ends[session] - np.arange(total),
+            # In tuples, they stay on the CPU.
+            "sessions": (starts, np.append(starts[1:], total)),
+            "prefixes": (own_start, asking + 1),
             # One past the last check-in of the earlier sessions, or 0 if there are none.
-            "earlier": np.where(sequences.position > depth, starts[session], 0),
-            "prefix_of": prefix_row[prefix_of],
+            "earlier": np.where(sequences.position[own_start] > 0, own_start, 0)[:, None],
+            "prefix_of": np.searchsorted(asking, np.arange(total)).clip(max=len(asking) - 1)[:, None],
         }
 
-    def _encode(self, batch: Batch, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The query [T, d] of each check-in, and each group's attention over its prefixes."""
-        x = row_sums(rows, batch["poi_rows"]) + row_sums(self.times, batch["times"])
-        onwards = [self.onwards(row_sums(x, group.checkins[..., None]))[0] for group in batch["sessions"]]
-        both = torch.cat([x, _pick(onwards, batch["onwards_slot"]).to(x.dtype)], 1)
-        states = []  # for each group [G, n, d]: a prefix's check-ins from its last to its first
-        for group in batch["prefixes"]:
-            inputs, forward_states = row_sums(both, group.checkins[..., None]).chunk(2, -1)
-            states.append((self.backwards(inputs)[0] + forward_states) / 2)
-
+    def _wishes(self, batch: Batch, table: Tensor) -> tuple[Tensor, ...]:
+        """The inputs and forward states [T, d]; and for each prefix its summary, its last state and its query."""
+        x = row_sums(table, batch["poi_rows"]) + row_sums(self.times, batch["times"])
+        onwards, stops = lstm_runs(self.onwards, x, *batch["sessions"]).to(x.dtype), batch["prefixes"][1]
         # User-location cross-attention (figure 1), over the earlier sessions.
-        encoded, user = _pick(states, batch["whole_slot"])[:, None], row_sums(rows, batch["user_rows"])[:, None]
+        encoded = lstm_runs(self.backwards, x, *batch["sessions"], reverse=True, others=onwards)[:, None] / 2
+        user = row_sums(table, batch["user_rows"])[:, None]
         summaries = relation_attention(user, encoded, encoded, batch["trajectory"], scale=1.0)[:, 0]
-        long_term = row_sums(nn.functional.pad(summaries, (0, 0, 1, 0)), batch["earlier"][:, None])
-
-        lasts = [state[:, 0] for state in states]
-        current = torch.cat([group.checkins[:, 0] for group in batch["prefixes"]])
-        long_term = row_sums(long_term, current[:, None])
-        joined = torch.cat([long_term, torch.cat(lasts)], 1)
-        wishes = linear(joined, self.preference).split([len(last) for last in lasts])
-        weights, attended = [], []
-        for group, state, wish in zip(batch["prefixes"], states, wishes, strict=True):
-            weights.append((state * wish[:, None]).sum(-1).where(group.real, -torch.inf).softmax(-1))
-            attended.append((state * weights[-1][..., None]).sum(1))
-        # With the summary added, or a session's first check-in, which has only itself to attend to, would lose it.
-        joined = torch.cat([torch.cat(attended) + long_term, torch.cat(lasts)], 1)
-        return row_sums(linear(self.dropout(joined), self.output).tanh(), batch["prefix_of"][:, None]), weights
+        long_term = row_sums(nn.functional.pad(summaries, (0, 0, 1, 0)), batch["earlier"])
+        last = lstm_runs(self.backwards, x, stops - 1, stops, others=onwards) / 2
+        return x, onwards, long_term, last, linear(torch.cat([long_term, last], 1), self.preference)
 
     def encode(self, batch: Batch, table: Tensor) -> Encoding:
-        return Encoding(self._encode(batch, table)[0])
+        x, onwards, long_term, last, wish = self._wishes(batch, table)
+        attended = lstm_runs(self.backwards, x, *batch["prefixes"], reverse=True, others=onwards, query=wish / 2) / 2
+        # With the summary added, or a session's first check-in, which has only itself to attend to, would lose it.
+        hidden = linear(self.dropout(torch.cat([attended + long_term, last], 1)), self.output).tanh()
+        return Encoding(hidden if len(hidden) == len(x) else row_sums(hidden, batch["prefix_of"]))
 
     def attention(self, batch: Batch, table: Tensor) -> Tensor:
-        n = len(batch["prefix_of"])
-        padded = [nn.functional.pad(part.flip(1), (n - part.shape[1], 0)) for part in self._encode(batch, table)[1]]
-        return torch.cat(padded)[batch["prefix_of"][-1:]]
+        x, onwards, _, _, wish = self._wishes(batch, table)
+        states = lstm_runs(self.backwards, x, *batch["prefixes"], reverse=True, others=onwards) / 2
+        return nn.functional.pad((wish @ states.T).softmax(1), (len(x) - len(states), 0))

@@ -16,8 +16,7 @@ from fastpoi.ops.dense import dense
 from fastpoi.ops.trajectory import Trajectory
 
 
-def clear_padding(name: str, x: Tensor, trajectory: Trajectory, size: int | None) -> Tensor:
-    """`x` with zeros at padding. A product with the mask would let a NaN there reach the weights' gradients."""
+def check_rows(name: str, x: Tensor, trajectory: Trajectory, size: int | None) -> None:
     has_coords(trajectory)
     size = size or x.shape[-1]
     if x.shape != (*trajectory.shape, size) or x.device != trajectory.device:
@@ -25,6 +24,11 @@ def clear_padding(name: str, x: Tensor, trajectory: Trajectory, size: int | None
             f"{name} is {list(x.shape)} on {x.device}; its trajectory and the module call for "
             f"{[*trajectory.shape, size]} on {trajectory.device}, batch first"
         )
+
+
+def clear_padding(name: str, x: Tensor, trajectory: Trajectory, size: int | None) -> Tensor:
+    """`x` with zeros at padding. A product with the mask would let a NaN there reach the weights' gradients."""
+    check_rows(name, x, trajectory, size)
     return x if trajectory.is_packed else x.where(trajectory.mask[..., None], 0)
 
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastpoi.nn.attention import RelationAttention, clear_padding
+from fastpoi.nn.attention import RelationAttention, check_rows, clear_padding
 from fastpoi.nn.bias import RelationBias
-from fastpoi.nn.functional import is_plain, linear
+from fastpoi.nn.functional import PLAIN_LINEAR, is_plain, linear
 from fastpoi.nn.tables import Tables
 from fastpoi.ops.curves import Curves
+from fastpoi.ops.layer import Dropouts, Weights, encoder_layer, fits_kernel
 from fastpoi.ops.trajectory import Trajectory
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": functional.relu, "gelu": functional.gelu}
@@ -95,12 +96,42 @@ class IntervalEncoderLayer(nn.Module):
         average_attn_weights: bool = True,
     ) -> Any:
         """`x` is [B, n, d] or packed [total, d]; padded rows come out zero. The options are RelationAttention's."""
+        plain = attn_mask is None and tables is None and not need_weights
+        if plain and (out := self._fused(x, trajectory, curves)) is not None:
+            return out
         options: dict[str, Any] = {"curves": curves, "attn_mask": attn_mask, "tables": tables}
         options = {name: given for name, given in options.items() if given is not None}
         x, weights = self.attend(clear_padding("x", x, trajectory, self.embed_dim), trajectory, need_weights, **options)
         x = linear(self.expand(x), self.linear2, dropout=self.dropout2, residual=x)
         out = clear_padding("the output", x if self.norm_first else self.norm2(x), trajectory, self.embed_dim)
         return out if weights is None else (out, weights.mean(1) if average_attn_weights else weights)
+
+    def _fused(self, x: Tensor, trajectory: Trajectory, curves: Curves | None) -> Tensor | None:
+        """The layer as one op, if all its parts are plain and the op has a kernel for them."""
+        parts: dict[str, Any] = self._modules  # ten times as fast as attributes
+        attention, first, second = parts["self_attn"], parts["linear1"], parts["linear2"]
+        norms, dropouts = (parts["norm1"], parts["norm2"]), (parts["dropout1"], parts["dropout"], parts["dropout2"])
+        if not (
+            x.is_cpu
+            and self._is_relu()
+            and is_plain(attention, RelationAttention)
+            and all(is_plain(own, *PLAIN_LINEAR) for own in (attention.out_proj, first, second))
+            and all(is_plain(own, nn.LayerNorm) for own in norms)
+            and all(is_plain(own, nn.Dropout) for own in dropouts)
+        ):
+            return None
+        check_rows("x", x, trajectory, attention.embed_dim)
+        others = (own for part in (attention.out_proj, first, second, *norms) for own in (part.weight, part.bias))
+        weights = Weights(attention.in_proj_weight, attention.in_proj_bias, *others)
+        rates = Dropouts(attention.dropout * attention.training, *(own.p * own.training for own in dropouts))
+        if not fits_kernel(x, weights, attention.num_heads, rates):
+            return None
+        curves = attention.relation(trajectory, dense=False) if curves is None else curves
+        settings = (norms[0].eps, norms[1].eps), attention.num_heads, attention.causal, self.norm_first
+        return encoder_layer(x, trajectory, curves, weights, rates, *settings)
+
+    def _is_relu(self) -> bool:
+        return self.activation is functional.relu or is_plain(self.activation, nn.ReLU)
 
     def attend(
         self, x: Tensor, trajectory: Trajectory, need_weights: bool = False, **options: Any
@@ -121,6 +152,6 @@ class IntervalEncoderLayer(nn.Module):
     def expand(self, x: Tensor) -> Tensor:
         """The feed-forward network's hidden layer."""
         norm = self.norm2 if self.norm_first else None
-        if self.activation is functional.relu or is_plain(self.activation, nn.ReLU):
+        if self._is_relu():
             return linear(x, self.linear1, norm=norm, relu=True, dropout=self.dropout)
         return self.dropout(self.activation(linear(x, self.linear1, norm=norm)))

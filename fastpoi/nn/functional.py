@@ -5,11 +5,13 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from fastpoi.ops.dense import dense
+from fastpoi.ops.operator import is_plain_tensor
+from fastpoi.ops.recurrence import lstm_runs
 from fastpoi.ops.rows import row_scores, row_sums
 
-__all__ = ["is_plain", "linear", "row_scores", "row_sums"]
+__all__ = ["is_plain", "linear", "lstm_runs", "row_scores", "row_sums"]
 
-_WEIGHT_TYPES = (nn.Parameter, Tensor)
+PLAIN_LINEAR = nn.Linear, NonDynamicallyQuantizableLinear
 
 
 def is_plain(module: object, *kinds: type) -> bool:
@@ -50,12 +52,10 @@ def linear(
     Plain torch modules run as one kernel. One that is hooked, pruned, quantised, wrapped or replaced is called.
     """
     x, own_norm = fusable_norm(x, norm)
-    if is_plain(layer, nn.Linear, NonDynamicallyQuantizableLinear) and (
-        dropout is None or is_plain(dropout, nn.Dropout)
-    ):
+    if is_plain(layer, *PLAIN_LINEAR) and (dropout is None or is_plain(dropout, nn.Dropout)):
         assert isinstance(layer, nn.Linear)
         rate = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
-        if rate < 1 and (torch.compiler.is_compiling() or type(layer.weight) in _WEIGHT_TYPES):
+        if rate < 1 and is_plain_tensor(layer.weight):
             return dense(x, layer.weight, layer.bias, norm=own_norm, relu=relu, dropout_p=rate, residual=residual)
     y = layer(x if own_norm is None else own_norm(x))
     y = y.relu() if relu else y

@@ -214,5 +214,5 @@ _attention = FusedOp(
     attention_reference,
     lambda call: [empty_like(call.q), call.q.new_empty(call.q.shape[:3], dtype=torch.float32)],
     ("q", "k", "v", *CURVES, "mask", "key_table", "value_table"),
-    reads_outputs=lambda call: True,
+    first_read=lambda call: 0,
 )

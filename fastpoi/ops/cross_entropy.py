@@ -108,6 +108,6 @@ _cross_entropy = FusedOp(
     _reference,
     _buffers,
     _GRADIENTS,
-    reads_outputs=lambda call: True,
+    first_read=lambda call: 0,
     launchers=(_forward, _backward),
 )

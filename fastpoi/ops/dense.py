@@ -10,8 +10,8 @@ from fastpoi.ops.backend import autocast_dtype, choose_backend
 from fastpoi.ops.dropout import check_probability, draw_keys, keep_mask
 from fastpoi.ops.operator import FusedOp
 
-# A larger weight leaves the level 2 cache, and torch's blocked product is the better tool.
-MAX_FUSED_WEIGHTS = 256 * 512
+# Past this many inputs or outputs, a block of rows leaves the level 2 cache, and torch's product is the better tool.
+MAX_FUSED_SIZE = 4096
 
 
 class Dense(NamedTuple):
@@ -57,7 +57,7 @@ def dense(
     fusable = (
         autocast_dtype(x) == torch.float32
         and all(y is None or y.dtype == torch.float32 for y in (weight, bias, gain, shift, residual))
-        and 0 < weight.numel() <= MAX_FUSED_WEIGHTS
+        and 0 < min(weight.shape) <= max(weight.shape) <= MAX_FUSED_SIZE
         and not (relu and residual is not None)  # the backward pass reads the ReLU's mask from the output
     )
     backend = choose_backend("auto", x.device, x.dtype, ("cpp",) if fusable else ())
@@ -65,7 +65,7 @@ def dense(
     return _dense(Dense(x, weight, bias, gain, shift, residual, keys, eps, relu, float(dropout_p), backend))
 
 
-def _reference(call: Dense) -> Tensor:
+def dense_reference(call: Dense) -> Tensor:
     x = call.x
     if call.gain is not None:
         x = functional.layer_norm(x, x.shape[-1:], call.gain, call.shift, call.eps)
@@ -82,9 +82,9 @@ def _reference(call: Dense) -> Tensor:
 _dense = FusedOp(
     "dense",
     Dense,
-    _reference,
+    dense_reference,
     lambda call: [call.x.new_empty(*call.x.shape[:-1], call.weight.shape[0])],
     ("x", "weight", "bias", "gain", "shift"),
-    reads_outputs=lambda call: call.relu,
+    first_read=lambda call: 0 if call.relu else 1,
     added="residual",
 )

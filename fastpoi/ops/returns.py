@@ -140,5 +140,5 @@ def _buffers(call: Returns) -> list[Tensor]:
 
 
 _returns = FusedOp(
-    "returns", Returns, _reference, _buffers, ("q", "k", "match_weights", *CURVES), reads_outputs=lambda call: True
+    "returns", Returns, _reference, _buffers, ("q", "k", "match_weights", *CURVES), first_read=lambda call: 0
 )

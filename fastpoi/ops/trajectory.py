@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import GetAttrKey, register_pytree_node
@@ -63,10 +62,8 @@ def _prepare_kernel(
 ) -> list[Tensor]:
     if choose_backend("auto", times.device, torch.float32, ("cpp",)) == "reference":
         return _reference(times, coords, mask, offsets, max_length)
-    kinds = zip((times, coords, mask, offsets), (np.float64, np.float64, bool, np.int64), strict=True)
-    arrays = [None if x is None else np.ascontiguousarray(x.numpy(), kind) for x, kind in kinds]
     planes, spans = _prepare_buffers(times, coords, mask, offsets, max_length)
-    if fault := _C.prepare_trajectory(*arrays, max_length, planes.numpy(), spans.numpy(), torch.get_num_threads()):
+    if fault := _C.prepare_trajectory(times, coords, mask, offsets, max_length, planes, spans, torch.get_num_threads()):
         raise ValueError(_FAULTS[fault - 1])
     return [planes, spans]
 

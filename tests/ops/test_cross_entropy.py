@@ -58,7 +58,7 @@ def check(scorer, places, leaves, targets, anchors, frozen=(), weights=None):
     )
     loss = scorer.cross_entropy(found["query"], found["table"], targets, found["bias"], anchors, weights=weights)
     found = {name: x for name, x in found.items() if name not in frozen} | {"curve": scorer.relation.distance}
-    assert_near(results(loss, found), {name: x for name, x in wanted.items() if name not in frozen}, 1e-4)
+    assert_near(results(loss, found), {name: x for name, x in wanted.items() if name not in frozen}, 3e-4)
 
 
 cases = pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastpoi.ops.dense import MAX_FUSED_WEIGHTS, dense
+from fastpoi.ops.dense import MAX_FUSED_SIZE, dense
 from fastpoi.ops.dropout import draw_keys, keep_mask
 from tests.ops.cpu_cases import assert_near, evaluate, every_cpu, inset, opcheck, quick, running_on, spread
 
@@ -68,6 +68,14 @@ def test_odd_sizes_match_float64(cpu, rows, size, out):
         check(*draw(rows, size, out), dropout_p=0.2)
 
 
+@every_cpu
+@pytest.mark.parametrize(("rows", "size", "out"), [(0, 300, 500), (3, 300, 1500), (101, 2100, 70), (149, 530, 263)])
+def test_a_weight_that_is_taken_in_stretches_matches_float64(cpu, rows, size, out):
+    with running_on(*cpu):
+        for steps, options in ((STEPS, {"dropout_p": 0.2}), (STEPS[:1], {"relu": True}), ((), {})):
+            check(*draw((rows,), size, out, steps), **options)
+
+
 @quick
 @given(st.integers(1, 200), st.integers(1, 70), st.integers(1, 70), st.booleans())
 def test_any_size_matches_float64(rows, size, out, relu):
@@ -100,7 +108,7 @@ def test_the_norm_survives_a_large_mean():
 
 def test_what_the_kernel_does_not_fuse_still_matches():
     check(*draw((5,), 7, 9), relu=True)
-    check(*draw((5,), 512, MAX_FUSED_WEIGHTS // 512 + 1))
+    check(*draw((5,), 7, MAX_FUSED_SIZE + 1))
     leaves, grad = draw((5,), 7, 9)
     assert_near(evaluate(fused, leaves, grad, torch.float64), evaluate(formula, leaves, grad, torch.float64), 1e-12)
 
