@@ -33,7 +33,9 @@ using Longs = Array<int64_t>;
 
 // Throws unless each of the flat `ids` numbers one of `count` `things`.
 inline void check_ids(const Longs& ids, int64_t count, const char* name, const char* things) {
-    for (int64_t i = 0; i < ids.shape[0]; i++)
+    int64_t signs = 0;
+    for (int64_t i = 0; i < ids.shape[0]; i++) signs |= ids[i] | (count - 1 - ids[i]);
+    for (int64_t i = 0; signs < 0; i++)
         if (ids[i] < 0 || ids[i] >= count)
             throw std::invalid_argument(std::string(name) + " has the id " + std::to_string(ids[i]) + "; " + things +
                                         " run from 0 to " + std::to_string(count - 1));

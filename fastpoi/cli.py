@@ -3,6 +3,7 @@
 Each command imports what it needs, so that `--help` starts without torch or pandas.
 """
 
+import gc
 import json
 import sys
 import tempfile
@@ -299,8 +300,12 @@ def synth(
 
 def main() -> None:
     warnings.formatwarning = lambda message, *where, **more: f"fastpoi: {message}\n"
+    # A full collection walks the objects of torch and pandas, for 0.1 s each time and several times that at exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     try:
         app(prog_name="fastpoi")
     except (InputError, OSError, MemoryError, UnicodeEncodeError) as error:
         _notice(f"fastpoi: {'out of memory; use a smaller input' if type(error) is MemoryError else error}")
         sys.exit(1)
+    finally:
+        gc.freeze()

@@ -78,7 +78,7 @@ void attention_forward(const Attention& a, int threads) {
                                 mask.gain * vexp2(splat(pair.score - *lse(pair.query)))[0]);
             });
         }
-    });
+    }, plan.run);
 }
 
 void attention_backward(const Attention& a, Floats grad, const AttentionGradients& all, int threads) {
@@ -165,7 +165,7 @@ void attention_backward(const Attention& a, Floats grad, const AttentionGradient
                 s.write_keys(grad_v, dv, mask.gain);
             });
         }
-    }, run);
+    }, run ? run : plan.run);
     totals.write(grads.relation, [&](int64_t task) { return plan.head(task); });
     if (!run) return;
     for (size_t at = 2 * table_floats; at < table_sums.size(); at += 2 * table_floats)

@@ -50,7 +50,7 @@ struct Finding {
     int64_t count = 0;
 };
 
-// Joins a row's findings, which lie `stride` apart, into the first, and writes them.
+// Joins a row's trimmed findings, which lie `stride` apart, into the first, and writes them.
 inline void write_findings(const Catalogue& c, int64_t row, Finding* first, int64_t stretches, int64_t stride) {
     double top = -FLT_MAX, sum = 0;
     for (int64_t s = 0; s < stretches; s++) top = std::max<double>(top, first[s * stride].log2_sum);
@@ -58,10 +58,16 @@ inline void write_findings(const Catalogue& c, int64_t row, Finding* first, int6
         sum += std::exp2(first[s * stride].log2_sum - top);
         if (!s) continue;
         first->count += first[s * stride].count;
-        for (Candidate candidate : first[s * stride].best.found)
-            if (candidate.score > first->best.worst) first->best.add(candidate);
+        const std::vector<Candidate>&own = first->best.found, &later = first[s * stride].best.found;
+        std::vector<Candidate> both(own.size() + later.size());
+        const Candidate *a = own.data(), *b = later.data(), *a_end = a + own.size(), *b_end = b + later.size();
+        both.resize(std::min<int64_t>(both.size(), c.top_ids.shape[1]));
+        for (Candidate& to : both) {
+            const bool is_later = a == a_end || (b < b_end && b->score > a->score);
+            to = *(is_later ? b : a), b += is_later, a += !is_later;
+        }
+        first->best.found = std::move(both);
     }
-    first->best.trim();
     const std::vector<Candidate>& found = first->best.found;
     for (int64_t i = 0; i < c.top_ids.shape[1]; i++) {
         const Candidate own = i < int64_t(found.size()) ? found[i] : Candidate{-INFINITY, -1};

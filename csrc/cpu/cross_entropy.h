@@ -75,7 +75,7 @@ public:
                     product(n, pitch, count, {tile, width, 1}, queries, pitch, sums + at * pitch, pitch, true,
                             &upcoming);
             }
-            if (grads.curve) dcurve.flush(curve, curve_sums);
+            if (grads.curve) dcurve.flush(curve_sums);
         }
         for (int j = 0; grads.table && !in_place && j < pois; j++)
             if (panel.row) add_row(grads.table.at(first + j), sums + j * pitch, size);

@@ -80,6 +80,7 @@ private:
 // no pair touches gets exactly zero.
 struct CurveGradient {
     vf sums[MOST_KNOTS];
+    int lowest = MOST_KNOTS, highest = 0;  // of the knots that have a sum
 
     INLINE void reset() { std::memset(sums, 0, sizeof sums); }
 
@@ -90,8 +91,9 @@ struct CurveGradient {
     }
 
     // Moves the sums into `totals`, so that no float32 sum grows long.
-    void flush(const Curve& curve, double* totals) {
-        for (int k = 0; k < curve.knots; k++) totals[k % 24] += sum_lanes(sums[k]), sums[k] = vf{};
+    void flush(double* totals) {
+        for (int k = lowest; k <= highest; k++) totals[k % 24] += sum_lanes(sums[k]), sums[k] = vf{};
+        lowest = MOST_KNOTS, highest = 0;
     }
 
 private:
@@ -104,6 +106,7 @@ private:
         }
         auto [least, greatest] = lane_range(low, high);
         int k = curve.segment(least), last = curve.segment(greatest);
+        lowest = std::min(lowest, k), highest = std::max(highest, last + 1);
         while (k <= last)
             k += last - k >= 2 ? add_ramps<4>(curve, k, last, positions, grad, count, before)
                                : add_ramps<2>(curve, k, last, positions, grad, count, before);

@@ -27,7 +27,7 @@ struct DenseSetup {
 
     int64_t stretch_width() const { return in > 2048 ? 32 : std::max<int64_t>(STRETCH_FLOATS / 128 / in, 1) * 64; }
     // Waking a thread takes as long as about so many multiplications.
-    int useful(int threads) const { return (rows + 8) * in * out < 1 << 20 ? 1 : threads; }
+    int useful(int threads) const { return (rows + 8) * in * std::max<int64_t>(out, 64) < 1 << 20 ? 1 : threads; }
     INLINE int count(int64_t block) const { return std::min<int64_t>(DENSE_ROWS, rows - block * DENSE_ROWS); }
     INLINE void expect(Upcoming& upcoming, int64_t block, std::initializer_list<const Floats*> tensors) const {
         upcoming.reset();
@@ -75,42 +75,48 @@ struct DenseSetup {
 };
 
 void dense_forward(const Dense& d, int threads) {
+    constexpr int64_t PANEL = 64;  // outputs at a time, whose weights lie together
     const DenseSetup p(d);
-    parallel(p.useful(threads), p.stretches * p.blocks, [&](Tasks& tasks) {
+    threads = p.useful(threads);
+    parallel(threads, p.stretches * p.blocks, [&](Tasks& tasks) {
         Buffer<float> columns(bool(d.weight) * p.in_pitch * p.width);
-        Buffer<float> normed(DENSE_ROWS * p.in_pitch), sums(DENSE_ROWS * p.width);
+        Buffer<float> normed(DENSE_ROWS * p.in_pitch), sums(DENSE_ROWS * PANEL);
         float inverse_std[DENSE_ROWS];
         Upcoming upcoming;
         const Mask mask = p.mask;
         const bool relu = d.relu;
-        for (int64_t task, loaded = -1; tasks.take(task);) {
-            const int64_t block = task % p.blocks, first = block * DENSE_ROWS, left = task / p.blocks * p.width;
-            const int64_t out = std::min(p.width, p.out - left), pitch = padded(out);
-            if (d.weight && std::exchange(loaded, left) != left) {
-                if (!d.transposed)
-                    rows_to_columns(columns, [&](int64_t o) { return d.weight.at(left + o); }, out, p.in, 1);
-                else for (int64_t i = 0; i < p.in; i++) pad_row(columns + i * pitch, d.weight.at(i) + left, out);
-            }
+        for (int64_t task, loaded = -1; tasks.take(task); loaded = task / p.blocks) {
+            const int64_t block = task % p.blocks, first = block * DENSE_ROWS, begin = task / p.blocks * p.width;
             Strided x{d.x.at(first), d.x.stride[0], 1};
             if (d.norm_weight) p.normalise(d, block, normed, normed, inverse_std), x = {normed, p.in_pitch, 1};
-            if (p.stretches > 1) p.expect(upcoming, block + 1, {&d.x});
-            else if (tasks.has_next()) p.expect(upcoming, block + 1, {&d.out, &d.residual, &d.x});
-            if (d.weight) product(p.count(block), pitch, p.in, x, columns, pitch, sums, pitch, false, &upcoming);
-            for (int r = 0; r < p.count(block); r++) {
-                const float *from = (d.weight ? sums : normed) + r * pitch, *shift = p.bias + left;
-                const float* residual = d.residual ? d.residual.at(first + r) + left : nullptr;
-                float* to = d.out.at(first + r) + left;
-                uint32_t row_key = mask.active ? d.dropout.keys[first + r] : 0;
-                for (int64_t c = 0; c < out; c += L) {
-                    vf y = load(from + c) + load(shift + c);
-                    if (relu) y = vmax(vf{}, y);
-                    if (mask.active) y = mask.apply(y * mask.gain, p.keys(row_key, left + c));
-                    if (residual) y += load_first(residual + c, out - c);
-                    store_first(to + c, y, out - c);
+            const int64_t next = tasks.has_next() ? block + 1 : p.blocks;
+            p.width > 256 ? p.expect(upcoming, next, {&d.x}) : p.expect(upcoming, next, {&d.out, &d.residual, &d.x});
+            for (int64_t left = begin; left < std::min(begin + p.width, p.out); left += PANEL) {
+                const int64_t out = std::min({PANEL, p.width, p.out - left}), pitch = padded(out);
+                float* panel = columns + (left - begin) * p.in_pitch;
+                if (d.weight && loaded != task / p.blocks) {
+                    if (!d.transposed)
+                        rows_to_columns(panel, [&](int64_t o) { return d.weight.at(left + o); }, out, p.in, 1);
+                    else for (int64_t i = 0; i < p.in; i++) pad_row(panel + i * pitch, d.weight.at(i) + left, out);
+                }
+                if (d.weight) product(p.count(block), pitch, p.in, x, panel, pitch, sums, pitch, false, &upcoming);
+                for (int r = 0, n = p.count(block); r < n; r++) {
+                    const float *from = d.weight ? sums + r * pitch : x.data + r * x.row + left,
+                                *shift = p.bias + left;
+                    const float* residual = d.residual ? d.residual.at(first + r) + left : nullptr;
+                    float* to = d.out.at(first + r) + left;
+                    uint32_t row_key = mask.active ? d.dropout.keys[first + r] : 0;
+                    for (int64_t c = 0; c < out; c += L) {
+                        vf y = load_first(from + c, out - c) + load(shift + c);
+                        if (relu) y = vmax(vf{}, y);
+                        if (mask.active) y = mask.apply(y * mask.gain, p.keys(row_key, left + c));
+                        if (residual) y += load_first(residual + c, out - c);
+                        store_first(to + c, y, out - c);
+                    }
                 }
             }
         }
-    }, p.stretches >= 4 * threads ? p.blocks : std::clamp<int64_t>(ceil_div(p.blocks, 2 * threads), 1, 16));
+    }, p.stretches >= 4 * threads ? p.blocks : std::min<int64_t>(ceil_div(p.blocks, threads), 16));
 }
 
 // From the gradient of the normed rows to that of x, adding to the gradients of the gain and the shift.
@@ -156,7 +162,7 @@ void dense_backward(const Dense& d, Floats grad, const DenseGradients& grads, in
         Buffer<float> unit(DENSE_ROWS * in_pitch), x(DENSE_ROWS * in_pitch), dx(DENSE_ROWS * in_pitch);
         Buffer<float> g(DENSE_ROWS * width), sums(weight_floats + 2 * in_pitch + width);
         float *dweight = sums, *dgain = dweight + weight_floats, *dshift = dgain + in_pitch, *dbias = dshift + in_pitch;
-        float inverse_std[DENSE_ROWS];
+        float inverse_std[DENSE_ROWS], *dnormed = d.weight ? dx : g;
         Upcoming upcoming;
         const Mask mask = p.mask;
         for (int64_t task; tasks.take(task);) {
@@ -182,7 +188,7 @@ void dense_backward(const Dense& d, Floats grad, const DenseGradients& grads, in
                     if (wide && masks) trim_row(masked + (first + r) * p.out + left, to, out);
                 }
                 if (d.norm_weight) p.normalise(d, block, unit, x, inverse_std);
-                else for (int r = 0; r < n; r++) pad_row(x + r * in_pitch, d.x.at(first + r), p.in);
+                else for (int r = 0; d.weight && r < n; r++) pad_row(x + r * in_pitch, d.x.at(first + r), p.in);
                 if (wide) p.expect(upcoming, block + 1, {&d.x});
                 else p.expect(upcoming, block + 1, {&grads.added, &grads.x, &d.x, &d.out, &grad});
                 if (d.weight)
@@ -191,9 +197,9 @@ void dense_backward(const Dense& d, Floats grad, const DenseGradients& grads, in
                 if (d.weight)
                     product(n, in_pitch, out, {g, width, 1}, weight, in_pitch, dx, in_pitch, false, &upcoming);
                 if (d.norm_weight)
-                    normalise_backward(p, n, d.weight ? dx : g, unit, inverse_std, dgain, dshift, grads.x.at(first),
+                    normalise_backward(p, n, dnormed, unit, inverse_std, dgain, dshift, grads.x.at(first),
                                        grads.x.stride[0]);
-                else for (int r = 0; r < n; r++) trim_row(grads.x.at(first + r), dx + r * in_pitch, p.in);
+                else for (int r = 0; r < n; r++) trim_row(grads.x.at(first + r), dnormed + r * in_pitch, p.in);
                 for (int r = 0; grads.added && r < n; r++)
                     add_row(grads.x.at(first + r), grads.added.at(first + r), p.in);
             }

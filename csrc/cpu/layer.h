@@ -1,12 +1,13 @@
 // A whole encoder layer from the kernels above, in one call: on short sequences, a call from Python costs more than a
 // kernel. The blocks are numbered as the weights are: the input's projection, the output's, and the two feed-forward.
+// Without the last two it is multi-head attention, with no norm or residual.
 
 struct LayerSteps {
     enum Kept { MIXED, ATTENDED, NORMED, FED };  // the last two only where the norms come last
     const Layer& l;
     const int64_t rows, size;
     const float* const real;
-    const bool has_padding;
+    const bool has_padding, whole = bool(l.weights[2]);
     Buffer<float> cleared;
     Dense blocks[4] = {}, norms[2] = {};
     Attention attention = {};
@@ -14,7 +15,7 @@ struct LayerSteps {
     explicit LayerSteps(const Layer& l, int threads)
         : l(l), rows(l.x.shape[0]), size(l.x.shape[1]), real(l.relation.key_planes.at(REAL)),
           has_padding(std::count(real, real + rows, 0.f)), cleared(has_padding * rows * size) {
-        const Floats x = without_padding(l.x, cleared, threads), attended = kept(ATTENDED);
+        const Floats x = without_padding(l.x, cleared, threads), attended = whole ? kept(ATTENDED) : l.out;
         const Floats fed_from = l.norm_first ? attended : kept(NORMED), fed = l.norm_first ? l.out : kept(FED);
         const Floats inputs[] = {x, kept(MIXED), fed_from, l.hidden}, outputs[] = {l.qkv, attended, l.hidden, fed};
         int32_t* keys = l.dropout_keys.data;
@@ -25,10 +26,10 @@ struct LayerSteps {
         attention.scoring = {by_head(l.qkv, 0), by_head(l.qkv, 1), pairs, l.causal, l.scale};
         attention.v = by_head(l.qkv, 2), attention.out = by_head(kept(MIXED), 0), attention.lse = l.lse;
         attention.dropout = dropout(l.dropout_p[0], 2 * pairs.key_length + pairs.key_spans.shape[0] * l.heads);
-        for (int i = 0; i < 4; i++) {
+        for (int i = 0; i < 2 + 2 * whole; i++) {
             Dense& d = blocks[i];
             d.x = inputs[i], d.weight = l.weights[i], d.bias = l.biases[i], d.out = outputs[i], d.relu = i == 2;
-            if (i % 2) d.residual = inputs[i - 1];
+            if (i % 2 && whole) d.residual = inputs[i - 1];
             if (i) d.dropout = dropout(l.dropout_p[i], rows + d.weight.shape[0] + 1);
         }
         for (int i = 0; i < 2; i++) {
@@ -61,7 +62,7 @@ struct LayerSteps {
 
 void layer_forward(const Layer& l, int threads) {
     const LayerSteps s(l, threads);
-    for (int i = 0; i < 4; i++) {
+    for (int i = 0; i < 2 + 2 * s.whole; i++) {
         dense_forward(s.blocks[i], threads);
         if (!i) attention_forward(s.attention, threads);
         if (i % 2 && !l.norm_first) dense_forward(s.norms[i / 2], threads);
@@ -86,13 +87,11 @@ void layer_backward(const Layer& l, Floats grad, const LayerGradients& all, int 
         return first;
     };
     grad = pass_norm(1, s.without_padding(grad, sums, threads));
-    pass(3, grad, dhidden, {});
-    pass(2, dhidden, second, grad);
-    grad = pass_norm(0, second);
-    const Floats spare = l.norm_first ? first : second;
+    if (s.whole) pass(3, grad, dhidden, {}), pass(2, dhidden, second, grad), grad = pass_norm(0, second);
+    const Floats spare = grad.data == second.data ? first : second;
     pass(1, grad, spare, {});
     const AttentionGradients by_head{
         {s.by_head(dqkv, 0), s.by_head(dqkv, 1), all.relation}, s.by_head(dqkv, 2), {}, {}, {}};
     attention_backward(s.attention, s.by_head(spare, 0), by_head, threads);
-    pass(0, dqkv, all.x, grad);
+    pass(0, dqkv, all.x, s.whole ? grad : Floats{});
 }

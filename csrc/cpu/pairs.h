@@ -149,7 +149,7 @@ public:
 
     void flush_gradient(CurveTotals& totals, int64_t task) {
         for (int term = 0; term < TERMS; term++)
-            if (has(term)) gradients[term].flush(curves[term], totals.of(task, term));
+            if (has(term)) gradients[term].flush(totals.of(task, term));
     }
 
 private:

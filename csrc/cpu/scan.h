@@ -48,19 +48,22 @@ private:
     // The compact copy's rows are padded to whole vectors.
     template <class T>
     INLINE vf dots(const float* own, const Array<T>& table, int64_t first, int64_t left) const {
-        vf sums[L] = {};
-        const T* rows[L];
-        UNROLL for (int j = 0; j < L; j++) rows[j] = table.at(first + std::min<int64_t>(j, left - 1));
-        for (int64_t i = 0; i < size; i += L) {
-            const vf part = load(own + i);
-            UNROLL for (int j = 0; j < L; j++) {
-                if (i * sizeof(T) % 64 == 0) __builtin_prefetch(rows[j] + i + 2 * L * table.stride[0]);
-                if constexpr (sizeof(T) == 2) sums[j] += part * load(rows[j] + i);
-                else sums[j] += part * load_first(rows[j] + i, size - i);
+        vf sums[L];
+        const int64_t whole = sizeof(T) == 2 ? padded(size) : size / L * L;
+        UNROLL for (int j = 0; j < L; j++) {  // in the order of memory, which the processor then reads ahead
+            const T* row = table.at(first + std::min<int64_t>(j, left - 1));
+            vf sum{};
+            for (int64_t i = 0; i < whole; i += L) {
+                __builtin_prefetch(row + i + 2048 / sizeof(T));
+                sum += load(own + i) * load(row + i);
             }
+            if constexpr (sizeof(T) == 4)
+                if (whole < size) sum += load(own + whole) * load_first(row + whole, size - whole);
+            sums[j] = sum;
         }
-        UNROLL for (int half = L / 2; half; half /= 2) UNROLL for (int j = 0; j < half; j++) sums[j] =
-            zip<0>(sums[j], sums[j + half]) + zip<1>(sums[j], sums[j + half]);
+        UNROLL for (int half = L / 2; half; half /= 2)
+            UNROLL for (int j = 0; j < half; j++)
+                sums[j] = zip<0>(sums[j], sums[j + half]) + zip<1>(sums[j], sums[j + half]);
         return sums[0];
     }
 };
@@ -179,7 +182,8 @@ inline void scan_block(const Catalogue& c, int64_t row, int64_t begin, int64_t e
 
 void scan_catalogue(const Catalogue& c, int threads) {
     const int64_t rows = c.query.shape[0], pois = c.table.shape[0], blocks = ceil_div(rows, CATALOGUE_LANES);
-    const int64_t stretches = blocks >= 4 * threads ? 1 : std::clamp<int64_t>(pois / 4096, 1, threads);
+    const int64_t work = pois * c.table.shape[1] * std::min<int64_t>(rows + 3, CATALOGUE_LANES);
+    const int64_t stretches = blocks >= 4 * threads ? 1 : std::clamp<int64_t>(std::min(work >> 19, pois), 1, threads);
     std::vector<Finding> shared(stretches > 1 ? stretches * rows : 0);
     parallel(threads, blocks * stretches, [&](Tasks& tasks) {
         std::vector<Finding> own(stretches > 1 ? 0 : std::min<int64_t>(rows, CATALOGUE_LANES));
@@ -190,7 +194,10 @@ void scan_catalogue(const Catalogue& c, int threads) {
             Finding* found = stretches > 1 ? &shared[stretch * rows + row] : own.data();
             for (int i = 0; i < count; i++) found[i].best.reset(c.top_ids.shape[1]), found[i].count = 0;
             rows <= FEW_ROWS ? scan_few_rows(c, begin, end, found) : scan_block(c, row, begin, end, found);
-            for (int i = 0; stretches == 1 && i < count; i++) write_findings(c, row + i, found + i, 1, 0);
+            for (int i = 0; i < count; i++) {
+                found[i].best.trim();
+                if (stretches == 1) write_findings(c, row + i, found + i, 1, 0);
+            }
         }
     });
     parallel(threads, stretches > 1 ? rows : 0, [&](Tasks& tasks) {

@@ -7,7 +7,7 @@ constexpr int MOST_QUERIES = 64, FORWARD_KEYS = 64, BACKWARD_KEYS = 48;
 // A task is one head of one sequence. When those are too few to share evenly, each is cut into parts, which take
 // every parts-th block of queries.
 struct Plan {
-    int64_t heads, parts, tasks;
+    int64_t heads, parts, tasks, run = 0;
 
     Plan(const Scoring& scoring, int threads, bool may_cut) : heads(scoring.q.shape[1]), parts(1) {
         int64_t whole = scoring.relation.key_spans.shape[0] * heads;
@@ -15,6 +15,9 @@ struct Plan {
             parts = std::clamp<int64_t>(scoring.relation.query_length / 256, 1,
                                         threads / std::gcd<int64_t>(whole, threads));
         tasks = whole * parts;
+        // Little work is shared out as the linear layers share its rows.
+        if (parts == 1 && scoring.relation.query_length <= 64 && tasks <= 256) run = ceil_div(tasks, threads);
+        if (tasks * scoring.relation.query_length * scoring.relation.key_length < 2048) run = tasks;
     }
     int64_t sequence(int64_t task) const { return task / parts / heads; }
     int64_t head(int64_t task) const { return task / parts % heads; }

@@ -98,7 +98,7 @@ class BiLSTMAttention(Recommender):
         x, onwards, long_term, last, wish = self._wishes(batch, table)
         attended = lstm_runs(self.backwards, x, *batch["prefixes"], reverse=True, others=onwards, query=wish / 2) / 2
         # With the summary added, or a session's first check-in, which has only itself to attend to, would lose it.
-        hidden = linear(self.dropout(torch.cat([attended + long_term, last], 1)), self.output).tanh()
+        hidden = linear(linear(torch.cat([attended + long_term, last], 1), dropout=self.dropout), self.output).tanh()
         return Encoding(hidden if len(hidden) == len(x) else row_sums(hidden, batch["prefix_of"]))
 
     def attention(self, batch: Batch, table: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from fastpoi.data.sequences import Sequences, length_groups
 from fastpoi.models.base import Encoding
 from fastpoi.models.parts.published import PublishedConfig, PublishedModel
 from fastpoi.nn.batch import Batch
-from fastpoi.nn.functional import row_sums
+from fastpoi.nn.functional import linear, row_sums
 from fastpoi.settings import setting
 
 _DAY = 86_400
@@ -62,7 +62,7 @@ class Flashback(PublishedModel):
         states = torch.cat([self.rnn(row_sums(x, index[..., None]))[0].flatten(0, 1) for index in batch["groups"]])
         average = self.average(row_sums(states, batch["slots"]).to(x.dtype), batch["trajectory"])
         user = row_sums(table, batch["user_rows"])[:, average.shape[1] + 1 :]
-        joined = functional.pad(self.dropout(torch.cat([average, user], 1)), (0, 1), value=1.0)
+        joined = functional.pad(linear(torch.cat([average, user], 1), dropout=self.dropout), (0, 1), value=1.0)
         return Encoding(self.with_target_time(joined, batch))
 
     def average(self, states: Tensor, trajectory: Trajectory) -> Tensor:

@@ -64,7 +64,9 @@ class GeoSAN(PublishedModel):
         trajectory, checkins = batch["trajectory"], len(batch["poi_rows"])
         places = self._places(batch["tiles"])
         x = torch.cat([row_sums(table, batch["poi_rows"]), row_sums(places, batch["tile_of"][:checkins])], 1)
-        x = self.dropout(x * x.shape[1] ** 0.5 + row_sums(self.positions, trajectory.positions[:, None]))
+        x = linear(
+            x * x.shape[1] ** 0.5 + row_sums(self.positions, trajectory.positions[:, None]), dropout=self.dropout
+        )
         for layer in self.layers:
             x = layer(x, trajectory)
         if self.narrow is not None:

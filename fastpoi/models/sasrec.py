@@ -10,7 +10,7 @@ from fastpoi.models.base import Encoding
 from fastpoi.models.parts.attention import LayerSettings
 from fastpoi.models.parts.published import PublishedConfig, PublishedModel, plain_layers
 from fastpoi.nn.batch import Batch
-from fastpoi.nn.functional import row_sums
+from fastpoi.nn.functional import linear, row_sums
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class SASRec(PublishedModel):
     def encode(self, batch: Batch, table: Tensor) -> Encoding:
         trajectory = batch["trajectory"]
         x = row_sums(table, batch["poi_rows"]) * self.config.dim**0.5
-        x = self.dropout(x + row_sums(self.positions, trajectory.positions[:, None]))
+        x = linear(x + row_sums(self.positions, trajectory.positions[:, None]), dropout=self.dropout)
         for layer in self.layers:
             x = layer(x, trajectory)
         return Encoding(self.with_target_time(self.norm(x), batch))

@@ -55,7 +55,7 @@ class STAN(PublishedModel):
 
     def encode(self, batch: Batch, table: Tensor) -> Encoding:
         x = row_sums(table, torch.cat([batch["poi_rows"], batch["user_rows"]], 1))
-        x = self.dropout(x + row_sums(self.hours, batch["times"][:, :1]))
+        x = linear(x + row_sums(self.hours, batch["times"][:, :1]), dropout=self.dropout)
         q, k, v = linear(x, self.project)[:, None].chunk(3, -1)
         time, distance, _ = self.intervals(True)
         return Encoding(relation_attention(q, k, v, batch["trajectory"], time, distance, scale=1.0)[:, 0])

@@ -10,7 +10,7 @@ from fastpoi.models.parts.attention import LayerSettings
 from fastpoi.models.parts.published import PublishedConfig, PublishedModel, plain_layers
 from fastpoi.nn import IntervalTables
 from fastpoi.nn.batch import Batch
-from fastpoi.nn.functional import row_sums
+from fastpoi.nn.functional import linear, row_sums
 from fastpoi.settings import setting
 
 
@@ -41,7 +41,8 @@ class TiSASRec(PublishedModel):
 
     def encode(self, batch: Batch, table: Tensor) -> Encoding:
         trajectory = batch["trajectory"]
-        x, tables = self.dropout(row_sums(table, batch["poi_rows"]) * self.config.dim**0.5), self.tables(trajectory)
+        x = linear(row_sums(table, batch["poi_rows"]) * self.config.dim**0.5, dropout=self.dropout)
+        tables = self.tables(trajectory)
         for layer in self.layers:
             x = layer(x, trajectory, tables=tables)
         return Encoding(self.with_target_time(self.norm(x), batch))

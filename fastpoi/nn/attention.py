@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from fastpoi.nn.bias import RelationBias, has_coords
-from fastpoi.nn.functional import fusable_norm, linear
+from fastpoi.nn.functional import PLAIN_LINEAR, fusable_norm, is_plain, linear
 from fastpoi.nn.tables import Tables
 from fastpoi.ops.attention import attention_weights, relation_attention
 from fastpoi.ops.curves import Curves
 from fastpoi.ops.dense import dense
+from fastpoi.ops.layer import Dropouts, Weights, encoder_layer, fits_kernel
 from fastpoi.ops.trajectory import Trajectory
 
 
@@ -29,7 +30,7 @@ def check_rows(name: str, x: Tensor, trajectory: Trajectory, size: int | None) -
 def clear_padding(name: str, x: Tensor, trajectory: Trajectory, size: int | None) -> Tensor:
     """`x` with zeros at padding. A product with the mask would let a NaN there reach the weights' gradients."""
     check_rows(name, x, trajectory, size)
-    return x if trajectory.is_packed else x.where(trajectory.mask[..., None], 0)
+    return x.where(trajectory.mask[..., None], 0) if trajectory.has_mask else x
 
 
 class RelationAttention(nn.Module):
@@ -108,6 +109,13 @@ class RelationAttention(nn.Module):
             need_weights: also return the weights before dropout: their mean over the heads [B, n_q, n], or without
                 `average_attn_weights` all of them. Packed sequences come out padded on the right.
         """
+        plain = query is None and query_trajectory is None and attn_mask is None and tables is None and not need_weights
+        if plain and is_plain(output := self.out_proj, *PLAIN_LINEAR):
+            check_rows("x", x, trajectory, self.embed_dim)
+            parts = Weights(self.in_proj_weight, self.in_proj_bias, output.weight, output.bias)
+            if fits_kernel(x, parts, self.num_heads, rate := Dropouts(self.dropout * self.training)):
+                curves = self.relation(trajectory, dense=False) if curves is None else curves
+                return encoder_layer(x, trajectory, curves, parts, rate, self.num_heads, self.causal)
         own = trajectory if query_trajectory is None else query_trajectory
         x = clear_padding("x", x, trajectory, self.embed_dim)
         if query is not None or query_trajectory is not None:

@@ -100,13 +100,19 @@ class CatalogueScorer(nn.Module):
                     f"{name} is {list(given.shape)} on {given.device}; "
                     f"query calls for {list(query.shape[:-1])} on {query.device}"
                 )
+        eager = query.is_cpu and not torch.compiler.is_compiling()  # elsewhere no size may depend on values
+        if eager and weights is None and targets.dim() == 1 and len(targets) and targets.min().item() >= 0:
+            shares = query.new_full(
+                targets.shape, 1 / len(targets), dtype=torch.promote_types(query.dtype, torch.float)
+            )
+            return cross_entropy(query, table, targets, shares, bias, self.distance(anchors, targets.shape))
         real = targets != -1
         if anchors is not None and anchors.shape == (*targets.shape, 2):
             anchors = anchors.where(real[..., None], 0)
         distance, real, targets = self.distance(anchors, targets.shape), real.flatten(), targets.flatten()
         query = query.reshape(real.shape[0], query.shape[-1])
         weights = real.double() / real.sum().clamp(min=1) if weights is None else weights.flatten().where(real, 0)
-        if not query.is_cpu or torch.compiler.is_compiling():  # where no size may depend on values
+        if not eager:
             spare = 0 if bias is None else bias.argmax()  # a POI that is not left out
             query, targets = query.where(real[:, None], 0), targets.where(real, spare)
         elif not real.all():
@@ -143,7 +149,7 @@ class CatalogueScorer(nn.Module):
 
     def distance(self, anchors: Tensor | None, shape: torch.Size) -> Distance | None:
         """The curve, and the anchors and POIs as unit vectors [3, R] and [3, P]; None without a curve."""
-        curve = self.relation(dense=False).distance
+        curve = self.relation(dense=False).distance if self.points.shape[1] else None
         if (curve is None) != (anchors is None):
             raise ValueError("anchors goes with coords: pass both, to the call and to the constructor, or neither")
         if curve is None or anchors is None:

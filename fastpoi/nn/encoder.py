@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from fastpoi.nn.attention import RelationAttention, check_rows, clear_padding
 from fastpoi.nn.bias import RelationBias
-from fastpoi.nn.functional import PLAIN_LINEAR, is_plain, linear
+from fastpoi.nn.functional import PLAIN_LINEAR, are_plain, is_plain, linear
 from fastpoi.nn.tables import Tables
 from fastpoi.ops.curves import Curves
 from fastpoi.ops.layer import Dropouts, Weights, encoder_layer, fits_kernel
@@ -103,7 +103,9 @@ class IntervalEncoderLayer(nn.Module):
         options = {name: given for name, given in options.items() if given is not None}
         x, weights = self.attend(clear_padding("x", x, trajectory, self.embed_dim), trajectory, need_weights, **options)
         x = linear(self.expand(x), self.linear2, dropout=self.dropout2, residual=x)
-        out = clear_padding("the output", x if self.norm_first else self.norm2(x), trajectory, self.embed_dim)
+        out = clear_padding(
+            "the output", x if self.norm_first else linear(x, norm=self.norm2), trajectory, self.embed_dim
+        )
         return out if weights is None else (out, weights.mean(1) if average_attn_weights else weights)
 
     def _fused(self, x: Tensor, trajectory: Trajectory, curves: Curves | None) -> Tensor | None:
@@ -115,19 +117,19 @@ class IntervalEncoderLayer(nn.Module):
             x.is_cpu
             and self._is_relu()
             and is_plain(attention, RelationAttention)
-            and all(is_plain(own, *PLAIN_LINEAR) for own in (attention.out_proj, first, second))
-            and all(is_plain(own, nn.LayerNorm) for own in norms)
-            and all(is_plain(own, nn.Dropout) for own in dropouts)
+            and are_plain(linears := (attention.out_proj, first, second), *PLAIN_LINEAR)
+            and are_plain(norms, nn.LayerNorm)
+            and are_plain(dropouts, nn.Dropout)
         ):
             return None
         check_rows("x", x, trajectory, attention.embed_dim)
-        others = (own for part in (attention.out_proj, first, second, *norms) for own in (part.weight, part.bias))
+        others = [own for part in linears + norms for own in (part.weight, part.bias)]
         weights = Weights(attention.in_proj_weight, attention.in_proj_bias, *others)
         rates = Dropouts(attention.dropout * attention.training, *(own.p * own.training for own in dropouts))
         if not fits_kernel(x, weights, attention.num_heads, rates):
             return None
         curves = attention.relation(trajectory, dense=False) if curves is None else curves
-        settings = (norms[0].eps, norms[1].eps), attention.num_heads, attention.causal, self.norm_first
+        settings = attention.num_heads, attention.causal, (norms[0].eps, norms[1].eps), self.norm_first
         return encoder_layer(x, trajectory, curves, weights, rates, *settings)
 
     def _is_relu(self) -> bool:
@@ -147,11 +149,11 @@ class IntervalEncoderLayer(nn.Module):
             mixed = attention(x if norm is None else norm(x), trajectory, **options)
             mixed, weights = mixed if need_weights else (mixed, None)
             x = x + self.dropout1(mixed)
-        return x if self.norm_first else self.norm1(x), weights
+        return x if self.norm_first else linear(x, norm=self.norm1), weights
 
     def expand(self, x: Tensor) -> Tensor:
         """The feed-forward network's hidden layer."""
         norm = self.norm2 if self.norm_first else None
         if self._is_relu():
             return linear(x, self.linear1, norm=norm, relu=True, dropout=self.dropout)
-        return self.dropout(self.activation(linear(x, self.linear1, norm=norm)))
+        return linear(self.activation(linear(x, self.linear1, norm=norm)), dropout=self.dropout)

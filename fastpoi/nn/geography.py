@@ -103,7 +103,7 @@ class GeographyEncoder(nn.Module):
         position = torch.arange(count, device=tiles.device)
         grams = (tiles[:, None] >> (2 * (count - 1 - position))) & (4**self.gram - 1)
         ids = torch.stack([grams, (position + 4**self.gram).expand_as(grams)], -1)
-        x = self.dropout(row_sums(torch.cat([self.grams, self.positions]), ids.flatten(0, 1)))
+        x = linear(row_sums(torch.cat([self.grams, self.positions]), ids.flatten(0, 1)), dropout=self.dropout)
         offsets = torch.arange(tiles.shape[0] + 1, device=tiles.device) * count
         unordered = Trajectory.packed(torch.zeros_like(grams).flatten(), None, offsets, count)
         *others, last = self.layers
@@ -115,6 +115,7 @@ class GeographyEncoder(nn.Module):
             and is_plain(last.linear2, nn.Linear)
             and is_plain(last.dropout2, nn.Dropout)
             and last.norm_first
+            and (torch.compiler.is_compiling() or tiles.shape[0] > 128)  # or the layer's one op is faster
             and not (last.dropout2.training and last.dropout2.p)  # type: ignore[union-attr]
         ):
             return row_sums(last(x, unordered), pool) / count

@@ -56,7 +56,7 @@ class CandidateMatching(nn.Module):
             self._check_table(table, self.points)
         call = self._open(hidden, trajectory, table, ids, rows, self.points, query_trajectory)
         scores = (matching_sums(call) * self._slopes(call)[:, None, None]).sum(0).view(ids.shape)
-        return scores if trajectory.is_packed else scores.where(trajectory.mask[..., None], 0)
+        return scores.where(trajectory.mask[..., None], 0) if trajectory.has_mask else scores
 
     @torch.no_grad()
     def score_all(
@@ -106,7 +106,7 @@ class CandidateMatching(nn.Module):
         if trajectory.max_length > self.slot_weights.shape[0]:
             raise ValueError(f"trajectory has {trajectory.max_length} slots, past max_length, {len(self.slot_weights)}")
         rows = ids if rows is None else rows
-        if not trajectory.is_packed and ids.shape == rows.shape == (*trajectory.shape, *ids.shape[-1:]):
+        if trajectory.has_mask and ids.shape == rows.shape == (*trajectory.shape, *ids.shape[-1:]):
             ids, rows = (x.where(trajectory.mask[..., None], 0) for x in (ids, rows))
         weights = self.slot_weights.gather(0, trajectory.positions.flatten()).view(*trajectory.shape, 1)
         return open_matching(

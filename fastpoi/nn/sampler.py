@@ -30,7 +30,7 @@ def _tensor(values: Any, dtype: torch.dtype) -> Tensor:
 def _ids(name: str, ids: Tensor) -> np.ndarray:
     if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.dtype == torch.bool:
         raise TypeError(f"{name} must be a tensor of integers")
-    return ids.to("cpu", torch.int64).contiguous().view(-1).numpy()
+    return np.ascontiguousarray((ids if ids.is_cpu else ids.cpu()).numpy(), np.int64).ravel()
 
 
 def _visit_keys(visited: tuple[Any, Any] | None, pois: int) -> Tensor:
@@ -150,11 +150,10 @@ class NegativeSampler(nn.Module):
                 )
             owners = _ids("users", users.expand(anchors.shape))
         seed = torch.randint(1 << 62, (), generator=generator, device="cpu" if generator is None else generator.device)
-        ids = torch.empty(len(flat) * num_negatives, dtype=torch.int64, device="cpu")
-        log_weight = torch.empty_like(ids, dtype=torch.float32)
-        self._native.draw(flat, owners, int(seed), ids.numpy(), log_weight.numpy(), torch.get_num_threads())
-        shape = (*anchors.shape, num_negatives)
-        return ids.view(shape).to(anchors.device), log_weight.view(shape).to(anchors.device)
+        ids, log_weight = (np.empty((*anchors.shape, num_negatives), kind) for kind in (np.int64, np.float32))
+        self._native.draw(flat, owners, seed.item(), ids.ravel(), log_weight.ravel(), torch.get_num_threads())
+        drawn = torch.from_numpy(ids), torch.from_numpy(log_weight)
+        return drawn if anchors.is_cpu else (drawn[0].to(anchors.device), drawn[1].to(anchors.device))
 
     @uncompiled
     def log_weight(self, anchors: Tensor, ids: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastpoi.nn.bias import has_coords
-from fastpoi.nn.functional import row_sums
+from fastpoi.nn.functional import linear, row_sums
 from fastpoi.ops.attention import GapTables
 from fastpoi.ops.trajectory import MAX_SECONDS, Trajectory
 
@@ -62,7 +62,8 @@ class IntervalTables(nn.Module):
                 f"trajectory has {trajectory.max_length} slots, past max_length, {len(self.position_keys)}"
             )
         positions = trajectory.positions[..., None]
-        return Tables(gaps, *(self.dropout(row_sums(x, positions)) for x in (self.position_keys, self.position_values)))
+        rows = (row_sums(table, positions) for table in (self.position_keys, self.position_values))
+        return Tables(gaps, *(linear(own, dropout=self.dropout) for own in rows))
 
 
 def smallest_gaps(trajectory: Trajectory) -> Tensor:

@@ -124,7 +124,8 @@ def _call(
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor) or not x.is_floating_point():
             raise TypeError(f"{name} must be a floating-point tensor")
-    q, k, v = (x.to(autocast_dtype(x)) for x in (q, k, v))
+    if autocast_dtype(q) != q.dtype or not q.dtype == k.dtype == v.dtype:
+        q, k, v = (x.to(autocast_dtype(x)) for x in (q, k, v))
     if q.dim() not in (3, 4):
         raise ValueError(f"q has shape {list(q.shape)}; expected [B, H, n, d], or [total, H, d] when packed")
     if tables is not None and backend == "triton":
@@ -191,7 +192,7 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, keys: Trajectory, queries: Tr
     if not 1 <= size <= MAX_HEAD_SIZE:
         raise ValueError(f"q has head size {size}; it must be from 1 to {MAX_HEAD_SIZE}")
     for name, x, owner in (("q", q, queries), ("k", k, keys), ("v", v, keys)):
-        expected = (owner.shape[0], heads, *owner.shape[1:], size)
+        expected = (*(slots := owner.shape)[:1], heads, *slots[1:], size)
         if x.shape != expected:
             raise ValueError(f"{name} has shape {list(x.shape)}; its trajectory and q call for {list(expected)}")
         if x.dtype != q.dtype:

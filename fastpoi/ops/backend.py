@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 
 BACKENDS = ("auto", "triton", "cpp", "reference")
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_CPU = torch.device("cpu")  # comparing devices is several times as fast as reading their type
 
 
 class _Preference(threading.local):
@@ -44,13 +45,14 @@ def choose_backend(
     backend: str, device: torch.device, dtype: torch.dtype, kernels: tuple[str, ...] = ("cpp", "triton")
 ) -> str:
     """Resolve "auto" to one of the op's `kernels` or to its reference, and refuse a named one that cannot serve."""
-    check_name(backend)
-    if backend == "auto" and _preference.backend in (*kernels, "reference"):
+    if backend != "auto":
+        check_name(backend)
+    elif _preference.backend in (*kernels, "reference"):
         backend = _preference.backend
     # A kernel would drop the tangents of forward-mode derivatives.
     transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
     if backend == "auto":
-        native = {"cpu": "cpp", "cuda": "triton"}.get(device.type)
+        native = "cpp" if device == _CPU else {"cpu": "cpp", "cuda": "triton"}.get(device.type)
         usable = native in kernels and dtype in KERNEL_DTYPES and not transformed
         return native if usable and (native == "cpp" or triton_serves(device.index)) else "reference"  # type: ignore[return-value]
     if backend == "reference":
@@ -111,7 +113,7 @@ _known_obstacle._dynamo_marked_constant = triton_serves._dynamo_marked_constant 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype that a matrix product of `tensor` would run in."""
-    kind = tensor.device.type
+    kind = "cpu" if tensor.is_cpu else tensor.device.type
     if tensor.dtype in KERNEL_DTYPES and kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return tensor.dtype

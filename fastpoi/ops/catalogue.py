@@ -11,7 +11,7 @@ from fastpoi.ops.backend import choose_backend, use_backend
 from fastpoi.ops.bias import distance_bias
 from fastpoi.ops.curves import Curve, check_curve
 from fastpoi.ops.operator import Operator, launcher
-from fastpoi.ops.trajectory import require
+from fastpoi.ops.trajectory import require_between
 
 MAX_POIS = 2**31 - 1
 _TILE_SCORES = 1 << 23
@@ -158,7 +158,10 @@ def check_scorer(
     wide = torch.promote_types(torch.promote_types(query.dtype, table.dtype), torch.float32)
     values, unit = (None, 1.0) if curve is None else (curve.values[:1], float(curve.unit))
     return Scorer._make(
-        [*(None if x is None else x.to(wide) for x in (query, table, bias, anchors, points, values)), unit]
+        [
+            *(x if x is None or x.dtype is wide else x.to(wide) for x in (query, table, bias, anchors, points, values)),
+            unit,
+        ]
     )
 
 
@@ -177,7 +180,7 @@ def _scan_kernel(call: Catalogue) -> list[Tensor]:
     pois = len(call.scorer.table)
     for name, ids, least in (("exclude", call.exclude, -1), ("targets", call.targets, 0)):
         if ids is not None:
-            require((ids >= least) & (ids < pois), f"{name} has an id outside {least} to {pois - 1}")
+            require_between(ids, least, pois, f"{name} has an id outside {least} to {pois - 1}")
     if call.backend == "reference":
         with use_backend("reference"):
             options = call.exclude, call.k, call.logsumexp, call.targets, call.thresholds, call.offered

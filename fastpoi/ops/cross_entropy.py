@@ -12,7 +12,7 @@ from fastpoi.ops.bias import distance_bias
 from fastpoi.ops.catalogue import Distance, Scorer, check_scorer, row_chunks, scan_catalogue, score_catalogue
 from fastpoi.ops.operator import FusedOp, Operator, empty_like, launcher
 from fastpoi.ops.rows import row_scores
-from fastpoi.ops.trajectory import require
+from fastpoi.ops.trajectory import require_between
 
 _GRADIENTS = ("query", "table", "bias", "curve")
 # Up to here the CPU finds the gradients with the loss, since a block of 64 rows' scores fits in 28 MB.
@@ -43,7 +43,7 @@ def cross_entropy(
 
 def _checked_targets_kernel(targets: Tensor, pois: int) -> Tensor:
     """An op, so that a compiled graph keeps the check. Clamped, because on CUDA nobody waits for it."""
-    require((targets >= 0) & (targets < pois), f"targets has an id outside -1 to {pois - 1}; -1 is ignored")
+    require_between(targets, 0, pois, f"targets has an id outside -1 to {pois - 1}; -1 is ignored")
     return targets.clamp(0, pois - 1)
 
 

@@ -16,7 +16,7 @@ MAX_FUSED_SIZE = 4096
 
 class Dense(NamedTuple):
     x: Tensor
-    weight: Tensor
+    weight: Tensor | None
     bias: Tensor | None
     gain: Tensor | None  # the layer norm's, which is left out without it
     shift: Tensor | None
@@ -30,7 +30,7 @@ class Dense(NamedTuple):
 
 def dense(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     bias: Tensor | None = None,
     *,
     norm: nn.LayerNorm | None = None,
@@ -39,9 +39,10 @@ def dense(
     residual: Tensor | None = None,
 ) -> Tensor:
     """residual + dropout(relu(norm(x) weight' + bias)), for x [..., in] and weight [out, in]. Each step is optional."""
-    if weight.dim() != 2 or x.dim() < 1 or x.shape[-1] != weight.shape[1]:
-        raise ValueError(f"the input has shape {list(x.shape)}, which does not fit a weight of {list(weight.shape)}")
-    shape = (*x.shape[:-1], weight.shape[0])
+    sizes = x.shape[-1:] * 2 if weight is None else weight.shape
+    if len(sizes) != 2 or x.shape[-1:] != sizes[1:]:
+        raise ValueError(f"the input has shape {list(x.shape)}, which does not fit a weight of {list(sizes)}")
+    shape = (*x.shape[:-1], sizes[0])
     gain, shift, eps = (None, None, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps)
     for name, given, expected in (
         ("bias", bias, shape[-1:]),
@@ -52,12 +53,14 @@ def dense(
         if given is not None and given.shape != expected:
             raise ValueError(f"{name} has shape {list(given.shape)}; expected {list(expected)}")
     check_probability(dropout_p)
+    if weight is None and bias is not None:
+        raise ValueError("a bias needs a weight")
     if norm is not None and gain is None:
         x = norm(x)
     fusable = (
         autocast_dtype(x) == torch.float32
         and all(y is None or y.dtype == torch.float32 for y in (weight, bias, gain, shift, residual))
-        and 0 < min(weight.shape) <= max(weight.shape) <= MAX_FUSED_SIZE
+        and 0 < min(sizes) <= max(sizes) <= MAX_FUSED_SIZE
         and not (relu and residual is not None)  # the backward pass reads the ReLU's mask from the output
     )
     backend = choose_backend("auto", x.device, x.dtype, ("cpp",) if fusable else ())
@@ -69,7 +72,7 @@ def dense_reference(call: Dense) -> Tensor:
     x = call.x
     if call.gain is not None:
         x = functional.layer_norm(x, x.shape[-1:], call.gain, call.shift, call.eps)
-    y = functional.linear(x, call.weight, call.bias)
+    y = x if call.weight is None else functional.linear(x, call.weight, call.bias)
     y = y.relu() if call.relu else y
     if (keys := call.dropout_keys) is None:
         y = functional.dropout(y, call.dropout_p)
@@ -83,7 +86,9 @@ _dense = FusedOp(
     "dense",
     Dense,
     dense_reference,
-    lambda call: [call.x.new_empty(*call.x.shape[:-1], call.weight.shape[0])],
+    lambda call: [
+        call.x.new_empty(call.x.shape if call.weight is None else (*call.x.shape[:-1], call.weight.shape[0]))
+    ],
     ("x", "weight", "bias", "gain", "shift"),
     first_read=lambda call: 0 if call.relu else 1,
     added="residual",

@@ -22,21 +22,25 @@ class Weights(NamedTuple):
     in_bias: Tensor | None
     out_weight: Tensor
     out_bias: Tensor | None
-    weight1: Tensor
-    bias1: Tensor | None
-    weight2: Tensor
-    bias2: Tensor | None
-    gain1: Tensor
-    shift1: Tensor | None
-    gain2: Tensor
-    shift2: Tensor | None
+    weight1: Tensor | None = None  # without this and the rest it is attention alone, with no residual
+    bias1: Tensor | None = None
+    weight2: Tensor | None = None
+    bias2: Tensor | None = None
+    gain1: Tensor | None = None
+    shift1: Tensor | None = None
+    gain2: Tensor | None = None
+    shift2: Tensor | None = None
+
+    @property
+    def hidden(self) -> int:
+        return 0 if self.weight1 is None else self.weight1.shape[0]
 
 
 class Dropouts(NamedTuple):
     weights_p: float
-    attended_p: float
-    hidden_p: float
-    fed_p: float
+    attended_p: float = 0.0
+    hidden_p: float = 0.0
+    fed_p: float = 0.0
 
 
 class Layer(NamedTuple):
@@ -55,7 +59,7 @@ class Layer(NamedTuple):
 
 def fits_kernel(x: Tensor, weights: Weights, heads: int, dropouts: Dropouts) -> bool:
     """If not, the layer's parts serve, or say what is wrong."""
-    size, hidden = x.shape[-1], weights.weight1.shape[0]
+    size, hidden = x.shape[-1], weights.hidden
     own = (size,)
     shapes = (3 * size, size), (3 * size,), (size, size), own, (hidden, size), (hidden,), (size, hidden), *[own] * 5
     for weight, shape in zip(weights, shapes, strict=True):
@@ -64,9 +68,8 @@ def fits_kernel(x: Tensor, weights: Weights, heads: int, dropouts: Dropouts) -> 
         ):
             return False
     return (
-        weights.gain1 is not None
-        and weights.gain2 is not None
-        and 0 < hidden <= MAX_FUSED_SIZE >= 3 * size
+        (weights.weight1 is None or (hidden > 0 and weights.gain1 is not None and weights.gain2 is not None))
+        and max(hidden, 3 * size) <= MAX_FUSED_SIZE
         and size % heads == 0 < size // heads <= MAX_HEAD_SIZE
         and 0 <= min(dropouts) <= max(dropouts) < 1
         and autocast_dtype(x) is torch.float32
@@ -80,12 +83,12 @@ def encoder_layer(
     curves: Curves,
     weights: Weights,
     dropouts: Dropouts,
-    eps: tuple[float, float],
     heads: int,
     causal: bool,
-    norm_first: bool,
+    eps: tuple[float, float] = (0.0, 0.0),
+    norm_first: bool = True,
 ) -> Tensor:
-    """IntervalEncoderLayer with a ReLU, for `x` that suits its trajectory and arguments that `fits_kernel` accepts."""
+    """IntervalEncoderLayer with a ReLU, or its attention, for arguments that suit each other and `fits_kernel`."""
     relation = make_relation(trajectory, None, *curves, heads, torch.float32)
     call = Layer(x, relation, weights, None, dropouts, *eps, heads, causal, norm_first, "cpp")
     if any(dropouts):
@@ -96,7 +99,7 @@ def encoder_layer(
 def _key_counts(call: Layer) -> list[int]:
     rows, size, relation = call.x.shape[:-1].numel() + 1, call.x.shape[-1], call.relation
     pairs = 2 * relation.key_length + relation.key_spans.shape[0] * call.heads
-    counts = pairs, rows + size, rows + call.weights.weight1.shape[0], rows + size
+    counts = pairs, rows + size, rows + call.weights.hidden, rows + size
     return [count if p else 0 for count, p in zip(counts, call.dropouts, strict=True)]
 
 
@@ -105,7 +108,7 @@ def _buffers(call: Layer) -> list[Tensor]:
     x, (_, batch, n) = call.x, call.relation.key_planes.shape
     new, rows, size = x.new_empty, batch * n, x.shape[-1]
     others = new(2 if call.norm_first else 4, rows * size), new(batch, call.heads, n)
-    return [new(x.shape), new(rows, 3 * size), new(rows, call.weights.weight1.shape[0]), *others]
+    return [new(x.shape), new(rows, 3 * size), new(rows, call.weights.hidden), *others]
 
 
 def _reference(call: Layer) -> Tensor:
@@ -115,7 +118,8 @@ def _reference(call: Layer) -> Tensor:
 
     def norm(number: int, x: Tensor, first: bool) -> Tensor:
         gain, shift = weights[8 + 2 * number :][:2]
-        return functional.layer_norm(x, x.shape[-1:], gain, shift, eps[number]) if first == call.norm_first else x
+        applies = gain is not None and first == call.norm_first
+        return functional.layer_norm(x, x.shape[-1:], gain, shift, eps[number]) if applies else x
 
     def block(number: int, x: Tensor, residual: Tensor | None = None) -> Tensor:
         own, rate = (keys[number], p[number]) if number else (None, 0.0)
@@ -127,8 +131,9 @@ def _reference(call: Layer) -> Tensor:
     qkv = block(0, norm(0, x, True)).unflatten(2, (3, call.heads, -1)).permute(2, 0, 3, 1, 4)
     options = None, None, None, None, call.causal, qkv.shape[-1] ** -0.5, p[0], "reference"
     mixed = attention_reference(Attention._make([*qkv, relation, keys[0], *options]))
-    x = norm(0, block(1, mixed.transpose(1, 2).flatten(2), x), False)
-    return norm(1, block(3, block(2, norm(1, x, True)), x), False).where(real, 0).view(call.x.shape)
+    x = norm(0, block(1, mixed.transpose(1, 2).flatten(2), x if weights.hidden else None), False)
+    x = norm(1, block(3, block(2, norm(1, x, True)), x), False) if weights.hidden else x
+    return x.where(real, 0).view(call.x.shape)
 
 
 _layer = FusedOp("layer", Layer, _reference, _buffers, ("x", *Weights._fields, *CURVES))

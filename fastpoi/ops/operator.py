@@ -117,7 +117,7 @@ def empty_like(x: Tensor) -> Tensor:
     if x.dim() != 4:
         return torch.empty_like(x, memory_format=torch.contiguous_format)
     batch, heads, n, size = x.shape
-    return x.new_empty(batch, n, heads, size).transpose(1, 2)
+    return x.new_empty_strided((batch, heads, n, size), (n * heads * size, size, heads * size, 1))
 
 
 @cache

@@ -47,7 +47,7 @@ def lstm_runs(
         starts, stops: [R] integers on the CPU. No run is empty.
         reverse: read each run from its last row to its first.
         others: [T, hidden_size], added to each row's state.
-        query: [R, hidden_size]. The result is then each run's states, averaged by the softmax of their products with it.
+        query: [R, hidden_size]. The result is then each run's states, averaged by a softmax of their products with it.
     """
     if not isinstance(lstm, nn.LSTM) or lstm.num_layers != 1 or lstm.bidirectional or lstm.proj_size or not lstm.bias:
         raise ValueError(f"lstm is {lstm}; pass an nn.LSTM of one layer and one direction, with biases")

@@ -64,10 +64,13 @@ def make_relation(
             raise TypeError(f"{name} was cast to {given.planes.dtype}, which loses its times; keep it out of casts")
         if distance is not None and not given.has_coords:
             raise ValueError(f"distance is given, but {name} has no coords; pass coords or drop the curve")
-    if queries.is_packed != keys.is_packed or queries.spans.shape[0] != keys.spans.shape[0]:
-        raise ValueError(f"query_trajectory is {queries} and trajectory is {keys}; give them one layout and batch")
-    if queries.device != keys.device:
-        raise ValueError(f"query_trajectory is on {queries.device} and trajectory on {keys.device}; use one device")
+        if query_trajectory is None:
+            break
+    else:
+        if queries.is_packed != keys.is_packed or queries.spans.shape[0] != keys.spans.shape[0]:
+            raise ValueError(f"query_trajectory is {queries} and trajectory is {keys}; give them one layout and batch")
+        if queries.device != keys.device:
+            raise ValueError(f"query_trajectory is on {queries.device} and trajectory on {keys.device}; use one device")
 
     if time is not None:
         check_curve("time", time, keys.device)
@@ -86,7 +89,8 @@ def make_relation(
         if values is not None:
             if values.shape[0] != 1 and values.shape[0] != heads:
                 raise ValueError(f"{name} has {values.shape[0]} rows for {heads} heads; pass 1 row or {heads}")
-            named[name] = (values if values.shape[0] == heads else values.expand(heads, -1)).to(dtype).contiguous()
+            values = values if values.shape[0] == heads else values.expand(heads, -1)
+            named[name] = (values if values.dtype == dtype else values.to(dtype)).contiguous()
     return Relation(
         queries.planes,
         queries.spans,

@@ -37,6 +37,8 @@ def _check(table: Tensor, ids: Tensor) -> None:
 def row_sums(table: Tensor, ids: Tensor) -> Tensor:
     """table[ids].sum(-2): [P, d] and [..., k] give [..., d]."""
     _check(table, ids)
+    if ids.dim() == 2:
+        return _sums(RowSums(table, ids, _backend(table, ids, table.dtype)))
     flat = ids.reshape(ids.shape[:-1].numel(), ids.shape[-1])
     return _sums(RowSums(table, flat, _backend(table, ids, table.dtype))).view(*ids.shape[:-1], table.shape[1])
 
@@ -50,6 +52,8 @@ def row_scores(query: Tensor, table: Tensor, ids: Tensor) -> Tensor:
             f"ids and table call for {[*ids.shape[:-1], table.shape[1]]} on {table.device}"
         )
     rows, dtype = ids.shape[:-1].numel(), torch.promote_types(query.dtype, table.dtype)
+    if ids.dim() == 2:
+        return _scores(RowScores(query, table, ids, _backend(table, ids, dtype)))
     flat = query.reshape(rows, table.shape[1]), table, ids.reshape(rows, ids.shape[-1])
     return _scores(RowScores(*flat, _backend(table, ids, dtype))).view(ids.shape)
 

@@ -36,6 +36,14 @@ def require(holds: Tensor, message: str) -> None:
         raise ValueError(message)
 
 
+def require_between(ids: Tensor, least: int, stop: int, message: str) -> None:
+    """`require`, for least <= ids < stop."""
+    if not ids.is_cpu:
+        require((ids >= least) & (ids < stop), message)
+    elif ids.numel() and not least <= (ends := ids.aminmax())[0].item() <= ends[1].item() < stop:
+        raise ValueError(message)
+
+
 def unit_vectors(coords: Tensor) -> Tensor:
     """[..., 2] degrees to float64 [3, ...]."""
     latitude, longitude = torch.deg2rad(coords.double()).unbind(-1)
@@ -112,6 +120,10 @@ def _prepare_buffers(
 _prepare = Operator("prepare_trajectory", _prepare_kernel, _prepare_buffers)
 
 
+def _constant(x: Tensor | None) -> Tensor | None:
+    return x.detach() if x is not None and x.requires_grad else x
+
+
 def _check_inputs(times: Tensor, coords: Tensor | None, shape: str) -> None:
     if not isinstance(times, Tensor) or not isinstance(coords, Tensor | None):
         raise TypeError("times and coords must be tensors; convert them with torch.as_tensor")
@@ -149,6 +161,7 @@ class Trajectory:
     planes: Tensor
     spans: Tensor
     has_coords: bool
+    has_mask: bool
     packed_length: int | None
 
     def __init__(
@@ -176,8 +189,8 @@ class Trajectory:
         if times.shape[1] > MAX_LENGTH:
             raise ValueError(f"times has {times.shape[1]} slots a sequence; the limit is {MAX_LENGTH}")
         mask = mask if padding_mask is None else ~padding_mask
-        self.planes, self.spans = _prepare(times.detach(), None if coords is None else coords.detach(), mask, None, 0)
-        self.has_coords, self.packed_length = coords is not None, None
+        self.planes, self.spans = _prepare(_constant(times), _constant(coords), mask, None, 0)
+        self.has_coords, self.has_mask, self.packed_length = coords is not None, mask is not None, None
 
     @classmethod
     def packed(cls, times: Tensor, coords: Tensor | None, offsets: Tensor, max_length: int) -> Trajectory:
@@ -195,16 +208,19 @@ class Trajectory:
             raise ValueError(f"max_length is {max_length}; it must be from 0 to {MAX_LENGTH}")
         places = None if coords is None else coords.detach()[None]
         planes, spans = _prepare(times.detach()[None], places, None, offsets.long(), max_length)
-        return cls._assemble(planes, spans, coords is not None, max_length)
+        return cls._assemble(planes, spans, coords is not None, False, max_length)
 
     @classmethod
-    def _assemble(cls, planes: Tensor, spans: Tensor, has_coords: bool, packed_length: int | None) -> Trajectory:
+    def _assemble(
+        cls, planes: Tensor, spans: Tensor, has_coords: bool, has_mask: bool, packed_length: int | None
+    ) -> Trajectory:
         made = object.__new__(cls)
-        made.planes, made.spans, made.has_coords, made.packed_length = planes, spans, has_coords, packed_length
+        made.planes, made.spans = planes, spans
+        made.has_coords, made.has_mask, made.packed_length = has_coords, has_mask, packed_length
         return made
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Trajectory:
-        return self._assemble(change(self.planes), change(self.spans), self.has_coords, self.packed_length)
+        return self._assemble(change(self.planes), change(self.spans), *self._facts)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Trajectory:
         """A copy on `device`. There is no dtype to choose: times and places keep their precision."""
@@ -213,11 +229,15 @@ class Trajectory:
 
     def take(self, index: Tensor) -> Trajectory:
         """From a packed trajectory, the [B, n] batch of the check-ins that `index` numbers."""
-        return self._assemble(self.planes[:, 0, index], full_spans(index), self.has_coords, None)
+        return self._assemble(self.planes[:, 0, index], full_spans(index), self.has_coords, False, None)
 
     def pin_memory(self) -> Trajectory:
         """A copy in pinned memory; DataLoader calls this."""
         return self._map(Tensor.pin_memory)
+
+    @property
+    def _facts(self) -> tuple[bool, bool, int | None]:
+        return self.has_coords, self.has_mask, self.packed_length
 
     @property
     def is_packed(self) -> bool:
@@ -261,11 +281,11 @@ class Trajectory:
 
 register_pytree_node(
     Trajectory,
-    lambda made: ([made.planes, made.spans], (made.has_coords, made.packed_length)),
+    lambda made: ([made.planes, made.spans], made._facts),
     lambda tensors, context: Trajectory._assemble(*tensors, *context),
     serialized_type_name="fastpoi.Trajectory",
     flatten_with_keys_fn=lambda made: (
         [(GetAttrKey("planes"), made.planes), (GetAttrKey("spans"), made.spans)],
-        (made.has_coords, made.packed_length),
+        made._facts,
     ),
 )

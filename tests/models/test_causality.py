@@ -61,7 +61,7 @@ def test_the_backward_lstm_never_sees_a_target(gap_hours):
     model, corpus = random_model("bilstm", session_gap_hours=gap_hours), small_corpus()
     starts, stops = windows(corpus)
     batch = model.prepare(training_windows(corpus, starts, stops), torch.Generator())
-    queries = model._encode(batch, model.embedding.weight[batch["rows"]])[0]
+    queries = model.encode(batch, model.embedding.weight[batch["rows"]])[0]
     cuts = (starts[:, None] + np.arange(1, 21)).ravel()
     prefixes = cut(corpus, *spread(np.repeat(starts, 20), cuts), cuts)
     alone = model.predict(prefixes, model.prepare(prefixes), model.head.catalogue()).query

@@ -48,7 +48,7 @@ def features(crowd, sequences):
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(st.integers(0, 999), st.integers(0, USERS - 1), st.integers(2, LENGTH))
 def test_counts_are_those_of_the_other_users(seed, user, length):
-    coords, pois, times = data = city(seed)
+    coords, pois, _ = data = city(seed)
     crowd, sequences = crowd_of(*data), start_of(user, length, *data)
     found, own, others = features(crowd, sequences), pois[user, :length], np.delete(pois, user, 0).tolist()
 

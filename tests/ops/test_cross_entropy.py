@@ -58,7 +58,9 @@ def check(scorer, places, leaves, targets, anchors, frozen=(), weights=None):
     )
     loss = scorer.cross_entropy(found["query"], found["table"], targets, found["bias"], anchors, weights=weights)
     found = {name: x for name, x in found.items() if name not in frozen} | {"curve": scorer.relation.distance}
-    assert_near(results(loss, found), {name: x for name, x in wanted.items() if name not in frozen}, 3e-4)
+    found = results(loss, found)
+    assert_near(found, {"curve": wanted.pop("curve")}, 1e-3)  # places are stored to a metre, and a knot is 5 km
+    assert_near(found, {name: x for name, x in wanted.items() if name not in frozen}, 1e-4)
 
 
 cases = pytest.mark.parametrize(

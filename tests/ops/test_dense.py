@@ -21,7 +21,7 @@ def draw(rows, size, out, steps=STEPS):
     return leaves, torch.randn(*rows, out)
 
 
-def fused(x, weight, bias=None, gain=None, shift=None, residual=None, **options):
+def fused(x, weight=None, bias=None, gain=None, shift=None, residual=None, **options):
     norm = None
     if gain is not None:
         norm = torch.nn.LayerNorm(x.shape[-1], EPS)
@@ -31,11 +31,11 @@ def fused(x, weight, bias=None, gain=None, shift=None, residual=None, **options)
     return dense(x, weight, bias, norm=norm, residual=residual, **options)
 
 
-def formula(x, weight, bias=0, gain=None, shift=0, residual=0, relu=False, dropout_p=0.0):
+def formula(x, weight=None, bias=0, gain=None, shift=0, residual=0, relu=False, dropout_p=0.0):
     if gain is not None:
         centred = x - x.mean(-1, keepdim=True)
         x = centred / (centred.square().mean(-1, keepdim=True) + EPS).sqrt() * gain + shift
-    y = x @ weight.T + bias
+    y = x if weight is None else x @ weight.T + bias
     y = y.clamp(min=0) if relu else y
     if dropout_p:
         torch.manual_seed(1)
@@ -74,6 +74,15 @@ def test_a_weight_that_is_taken_in_stretches_matches_float64(cpu, rows, size, ou
     with running_on(*cpu):
         for steps, options in ((STEPS, {"dropout_p": 0.2}), (STEPS[:1], {"relu": True}), ((), {})):
             check(*draw((rows,), size, out, steps), **options)
+
+
+@every_cpu
+@pytest.mark.parametrize("steps", [(), STEPS[1:]])
+def test_the_other_steps_match_float64_without_a_weight(cpu, steps):
+    leaves, grad = draw((150,), 133, 133, steps)
+    del leaves["weight"]
+    with running_on(*cpu):
+        check(leaves, grad, dropout_p=0.4)
 
 
 @quick

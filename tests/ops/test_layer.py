@@ -34,7 +34,7 @@ def inputs(layer, rows=3, n=9, layout="holes"):
 
 def results(layer, x, trajectory, grad, twice=False):
     torch.manual_seed(1)
-    x = x.detach().to(layer.linear1.weight.dtype).requires_grad_()
+    x = x.detach().to(next(layer.parameters()).dtype).requires_grad_()
     leaves = {"x": x} | {name: weight for name, weight in layer.named_parameters() if weight.requires_grad}
     out = layer(x, trajectory)
     grads = torch.autograd.grad(out, list(leaves.values()), grad.to(x.dtype), create_graph=twice)
@@ -88,6 +88,14 @@ def test_dropout_draws_the_masks_of_the_parts_and_the_reference_replays_them(lay
     by_parts = results(layer, *given)
     assert "layer" not in by_parts["out"].grad_fn.name()
     assert_near(found, by_parts, 1e-4), assert_near(found, replayed, 1e-4)
+
+
+@pytest.mark.parametrize("layout", ["full", "holes", "packed"])
+def test_attention_alone_matches_float64_and_its_reference(layout):
+    layer = make(dropout=0.3).self_attn
+    given = inputs(layer, layout=layout)
+    assert_near(results(layer, *given), results(layer, *given, twice=True), 1e-4)
+    check(layer.eval(), *given)
 
 
 def test_a_sublayer_of_another_size_is_refused():
