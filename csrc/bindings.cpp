@@ -75,7 +75,7 @@ using ReturnsFields = std::tuple<Floats, Floats, RelationFields, float, Floats, 
 
 Returns returns(const ReturnsFields& fields) {
     auto& [q, k, pairs, scale, weights, query_codes, key_codes, pois, targets, lse] = fields;
-    return {{q, k, relation(pairs), true, scale}, weights, query_codes, key_codes, pois, targets, lse};
+    return {{q, k, relation(pairs), true, scale}, weights, query_codes, key_codes, pois, targets, lse, {}};
 }
 
 using DenseFields =
@@ -151,6 +151,12 @@ Asking asking(const AskingFields& fields) {
     return std::apply([](auto... own) { return Asking{own...}; }, fields);
 }
 
+template <class Time>
+int prepare(Array<Time> times, Array<double> coords, Array<bool> mask, Longs offsets, int64_t max_length, Floats planes,
+            Longs spans, int threads) {
+    return prepare_trajectory(times, coords, mask, offsets, max_length, planes, spans, threads);
+}
+
 // An array that takes over the vector's memory.
 template <class T>
 py::array_t<T> adopt(std::vector<T>&& values) {
@@ -176,10 +182,8 @@ PYBIND11_MODULE(_C, m) {
         throw std::invalid_argument("this CPU has no instruction set called " + name);
     });
 
-    m.def("prepare_trajectory", [](Array<double> times, Array<double> coords, Array<bool> mask, Longs offsets,
-                                   int64_t max_length, Floats planes, Longs spans, int threads) {
-        return int(prepare_trajectory(times, coords, mask, offsets, max_length, planes, spans, threads));
-    }, free);
+    m.def("prepare_trajectory", prepare<int64_t>, free);
+    m.def("prepare_float_trajectory", prepare<double>, free);
     m.def("attention_forward", [](AttentionFields a, Floats out, Floats lse, int threads) {
         kernels->attention_forward(attention(a, out, lse), threads);
     }, free);
@@ -195,6 +199,10 @@ PYBIND11_MODULE(_C, m) {
         kernels->bias_backward(relation(r), grad, curve_gradients(curves), threads);
     }, free);
     m.def("returns_forward", [](ReturnsFields r, int threads) { kernels->returns_forward(returns(r), threads); }, free);
+    m.def("return_scores", [](ReturnsFields fields, Floats scores, int threads) {
+        Returns r = returns(fields);
+        r.scores = scores, kernels->returns_forward(r, threads);
+    }, free);
     m.def(
         "returns_backward",
         [](ReturnsFields r, Floats grad, Floats dq, Floats dk, Floats dweights, Curves curves, int threads) {

@@ -80,6 +80,7 @@ struct Returns {
     Longs query_codes, key_codes;   // [F, total]
     Longs pois, targets;            // [total]; a negative target asks for nothing
     Floats lse;                     // [2, H, total]: over all keys, and over the target's
+    Floats scores;                  // in its place, [any, H, n]: a query's row is its target, and ends with its own key
 };
 
 struct Dense {

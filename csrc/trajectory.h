@@ -8,8 +8,9 @@ namespace fastpoi {
 enum Fault { NO_FAULT, BAD_TIME, BAD_LATITUDE, BAD_LONGITUDE, BAD_ENDS, BAD_LENGTH };
 
 // `times` and `mask` are [B, n], `coords` [B, n, 2], `planes` [6, B, n] and `spans` [sequences, 5].
-inline Fault prepare_trajectory(Array<double> times, Array<double> coords, Array<bool> mask, Longs offsets,
-                                int64_t max_length, Floats planes, Longs spans, int threads) {
+template <class Time>
+Fault prepare_trajectory(Array<Time> times, Array<double> coords, Array<bool> mask, Longs offsets,
+                         int64_t max_length, Floats planes, Longs spans, int threads) {
     constexpr int RUN = 512;
     constexpr double RADIANS = 3.14159265358979323846 / 180;
     const int64_t rows = times.shape[0], n = times.shape[1];

@@ -73,6 +73,19 @@ inline Floats lse_half(Floats lse, int half) {
     return lse;
 }
 
+inline void write_scores(const Returns& r, Scores& s, const Matches& matches) {
+    s.each_tile<false>([&](Tile tile, int skipped) {
+        matches.add_to(tile, s.tile);
+        for (int i = skipped; i < s.query_count; i++) {
+            const int own = s.pairs.queries.slots[s.first_query + i];
+            float* to =
+                r.scores.at(matches.target[i / L][i % L], s.head) + r.scores.shape[2] - 1 - own + tile.first_row;
+            for (int j = 0; j < std::min(tile.rows, own + 1 - tile.first_row); j++)
+                to[j] = s.tile[j * tile.width + i - skipped] * LN2;
+        }
+    });
+}
+
 void returns_forward(const Returns& r, int threads) {
     const Plan plan(r.scoring, threads, true);
     const Floats lse[2] = {lse_half(r.lse, 0), lse_half(r.lse, 1)};
@@ -82,9 +95,11 @@ void returns_forward(const Returns& r, int threads) {
         RunningSoftmax softmax[2][MOST_QUERIES / L];
         for (int64_t task; tasks.take(task);) {
             s.start(task, [&](int64_t slot) { return r.targets[slot] >= 0; });
-            for (const Floats& half : lse) s.clear_left_out(half, s.pairs.queries, 1);
+            for (const Floats& half : lse)
+                if (half) s.clear_left_out(half, s.pairs.queries, 1);
             s.each_block([&] {
                 matches.start_block();
+                if (r.scores) return write_scores(r, s, matches);
                 for (auto& half : softmax)
                     for (RunningSoftmax& running : half) running.reset();
                 s.each_tile<false>([&](Tile tile, int skipped) {

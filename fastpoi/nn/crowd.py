@@ -90,6 +90,8 @@ class CrowdTerm(nn.Module):
         context = linear(hidden, self.context, norm=self.norm)
         if rows is None:
             return self._terms(features, context[:, None].expand(-1, features.shape[1], -1))
+        if len(context) == 1:
+            return self._terms(features, context)
         parts = zip(features.split(_ROWS_AT_ONCE), rows[:, None].split(_ROWS_AT_ONCE), strict=True)
         return torch.cat([self._terms(own, row_sums(context, index)) for own, index in parts])
 

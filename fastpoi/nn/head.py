@@ -133,7 +133,12 @@ class NextPOIHead(CatalogueHead):
         scores = super().predict(hidden, sequences, batch, catalogue, shift)
         queries, n = batch["blocks"], max(sequences.max_length, 1)
         keys = queries[:, -1:] + torch.arange(1 - n, 1, device=queries.device)
-        inputs = batch["trajectory"], batch["codes"], keys, batch.get("query_trajectory")
+        inputs = (
+            batch["trajectory"],
+            batch["codes"],
+            keys if queries.shape[1] > 1 else None,
+            batch.get("query_trajectory"),
+        )
         chances, log_new = (x.float().cpu() for x in self._return_head(batch).predict(hidden, *inputs, queries=queries))
 
         # Add up the chances of each sequence's check-ins at one POI, which are numbered within the sequence.

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fastpoi.nn.bias import RelationBias
 from fastpoi.nn.functional import fusable_norm, linear
 from fastpoi.ops.curves import MAX_KNOTS
-from fastpoi.ops.returns import ReturnInputs, pair_scores, return_log_share
+from fastpoi.ops.returns import ReturnInputs, pair_scores, recent_scores, return_log_share
 from fastpoi.ops.trajectory import Trajectory
 
 
@@ -64,7 +64,7 @@ class ReturnHead(nn.Module):
         x: Tensor,
         trajectory: Trajectory,
         codes: Tensor,
-        keys: Tensor,
+        keys: Tensor | None,
         query_trajectory: Trajectory | None = None,
         *,
         queries: Tensor | None = None,
@@ -72,11 +72,15 @@ class ReturnHead(nn.Module):
         """For the check-ins numbered `keys` [B, n], of which the last asks: the chance [B, n] of going back to each,
         and the log-probability [B] of going somewhere new. Keys before the sequence's start get zero.
 
-        With `queries` [B, q] those check-ins ask, and the results are [B, q, n] and [B, q].
+        With `queries` [B, q] those check-ins ask, and the results are [B, q, n] and [B, q]. `keys` of None is
+        then, for one distinct query in each row, the `max_length` check-ins up to it.
         """
         inputs, gate = self._inputs(x, trajectory, codes, query_trajectory)
-        asking = keys[:, -1:] if queries is None else queries
-        gate, weights = gate[asking], pair_scores(inputs, asking, keys).softmax(-1)
+        asking = keys[:, -1:] if queries is None and keys is not None else queries
+        if asking is None or (keys is None and asking.shape[1:] != (1,)):
+            raise ValueError("keys is None, so queries must be [B, 1]")
+        scores = recent_scores(inputs, asking[:, 0])[:, :, None] if keys is None else pair_scores(inputs, asking, keys)
+        gate, weights = gate[asking], scores.softmax(-1)
         chances = (weights * gate[..., 1:].exp().mT[..., None]).sum(1)
         return (chances[:, 0], gate[:, 0, 0]) if queries is None else (chances, gate[..., 0])
 

@@ -57,7 +57,7 @@ def bias_backward(call: Any, outputs: list[Tensor], grad: Tensor, grads: Gradien
     _C.bias_backward(call.relation, grad, _curves(grads), get_num_threads())
 
 
-def _returns(call: Any, lse: Tensor) -> tuple[Any, ...]:
+def _returns(call: Any, lse: Tensor | None) -> tuple[Any, ...]:
     ids = call.query_codes, call.key_codes, call.pois, call.targets
     return call.q, call.k, call.relation, 1.0, call.match_weights, *ids, lse
 
@@ -65,6 +65,10 @@ def _returns(call: Any, lse: Tensor) -> tuple[Any, ...]:
 def returns_forward(call: Any, share: Tensor, lse: Tensor) -> None:
     _C.returns_forward(_returns(call, lse), get_num_threads())
     torch.sub(lse[1], lse[0], out=share)
+
+
+def return_scores(call: Any, scores: Tensor) -> None:
+    _C.return_scores(_returns(call, None), scores, get_num_threads())
 
 
 def returns_backward(call: Any, outputs: list[Tensor], grad: Tensor, grads: Gradients) -> None:

@@ -9,7 +9,7 @@ from torch.nn import functional
 from fastpoi.ops.backend import choose_backend
 from fastpoi.ops.bias import Bias, dense_bias
 from fastpoi.ops.curves import Curve, Curves, check_curve, interpolate
-from fastpoi.ops.operator import FusedOp
+from fastpoi.ops.operator import FusedOp, launcher
 from fastpoi.ops.relation import CURVES, Relation, make_relation
 from fastpoi.ops.relation_reference import padded_groups
 from fastpoi.ops.trajectory import Trajectory
@@ -71,6 +71,23 @@ def pair_scores(inputs: ReturnInputs, queries: Tensor, keys: Tensor) -> Tensor:
     """
     unread = queries.new_empty(inputs.q.shape[0])
     return _pair_scores(_call(inputs, unread, unread), queries, keys)
+
+
+@torch.no_grad()
+def recent_scores(inputs: ReturnInputs, asking: Tensor) -> Tensor:
+    """Scores [Q, H, max_length] of the distinct check-ins `asking`, each row ending with that of its own key.
+
+    Slots before the start of its sequence get -inf.
+    """
+    (total,), n = inputs.trajectory.shape, max(inputs.trajectory.max_length, 1)
+    rows = asking.new_full((total,), -1).index_put_((asking,), torch.arange(len(asking), device=asking.device))
+    call = _call(inputs, rows, rows)
+    if call.backend != "cpp":
+        keys = asking[:, None] + torch.arange(1 - n, 1, device=asking.device)
+        return _pair_scores(call, asking[:, None], keys)[:, :, 0]
+    scores = call.q.new_full((len(asking), call.q.shape[1], n), -torch.inf, dtype=torch.float32)
+    launcher("cpp", "returns", "return_scores")(call, scores)
+    return scores
 
 
 def _pair_scores(call: Returns, queries: Tensor, keys: Tensor) -> Tensor:

@@ -71,7 +71,8 @@ def _prepare_kernel(
     if choose_backend("auto", times.device, torch.float32, ("cpp",)) == "reference":
         return _reference(times, coords, mask, offsets, max_length)
     planes, spans = _prepare_buffers(times, coords, mask, offsets, max_length)
-    if fault := _C.prepare_trajectory(times, coords, mask, offsets, max_length, planes, spans, torch.get_num_threads()):
+    prepare = _C.prepare_float_trajectory if times.is_floating_point() else _C.prepare_trajectory
+    if fault := prepare(times, coords, mask, offsets, max_length, planes, spans, torch.get_num_threads()):
         raise ValueError(_FAULTS[fault - 1])
     return [planes, spans]
 
@@ -206,8 +207,8 @@ class Trajectory:
             )
         if not 0 <= max_length <= MAX_LENGTH:
             raise ValueError(f"max_length is {max_length}; it must be from 0 to {MAX_LENGTH}")
-        places = None if coords is None else coords.detach()[None]
-        planes, spans = _prepare(times.detach()[None], places, None, offsets.long(), max_length)
+        rows = (None if x is None else _constant(x.unsqueeze(0)) for x in (times, coords))
+        planes, spans = _prepare(*rows, None, offsets.long(), max_length)
         return cls._assemble(planes, spans, coords is not None, False, max_length)
 
     @classmethod

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -100,7 +100,7 @@ class Server:
         category, coords, fresh_rows = self._locate(histories, user, poi)
         poi_ids, categories, names = self._texts(histories, poi, category, fresh_rows)
         columns = {
-            "user": histories.user_ids.take(user).to_numpy(zero_copy_only=False),
+            "user": _texts_at(histories.user_ids, user),
             "rank": rank + 1,
             "poi": poi_ids,
             "score": scores[user, rank],
@@ -113,7 +113,7 @@ class Server:
                 has_history[user].astype(np.int64)
             ],
         }
-        return pd.DataFrame(columns | ({} if names is None else {"name": names}), copy=False)
+        return _frame(columns | ({} if names is None else {"name": names}))
 
     _popular = cached_property(lambda self: Popularity(self.corpus, by_distance=False))
     _nearby = cached_property(lambda self: Popularity(self.corpus, by_distance=True))
@@ -151,15 +151,34 @@ class Server:
         self, histories: Histories, poi: np.ndarray, category: np.ndarray, fresh_rows: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """The POIs' ids and categories, and their names if the run has any."""
-        corpus, known, new = self.corpus, pa.array(np.minimum(poi, self.corpus.pois - 1)), fresh_rows >= 0
-        ids, categories = corpus.poi_ids.take(known).to_numpy(zero_copy_only=False), self._category_names[category]
-        names = corpus.poi_names.take(known).to_numpy(zero_copy_only=False) if len(corpus.poi_names) else None
+        corpus, known, new = self.corpus, np.minimum(poi, self.corpus.pois - 1), fresh_rows >= 0
+        ids, categories = _texts_at(corpus.poi_ids, known), self._category_names[category]
+        names = _texts_at(corpus.poi_names, known) if len(corpus.poi_names) else None
         if (fresh := histories.fresh) is not None and new.any():
             ids[new] = own = fresh.poi_ids.take(fresh.poi[fresh_rows[new]]).to_pylist()
             categories[new] = np.array([*fresh.categories.names, ""], object)[fresh.category[fresh_rows[new]]]
             if names is not None:
                 names[new] = fresh.names_of(pa.array(own)).to_pylist()
         return ids, categories, names
+
+
+def _texts_at(texts: pa.Array, index: np.ndarray) -> np.ndarray:
+    if len(index) > 30:  # for fewer, Arrow's call takes longer than the loop
+        return texts.take(index).to_numpy(zero_copy_only=False)
+    return np.array([texts[number].as_py() for number in index.tolist()], object)
+
+
+@cache
+def _header(names: tuple[str, ...]) -> pd.Index:
+    return pd.Index(names)
+
+
+def _frame(columns: dict[str, np.ndarray]) -> pd.DataFrame:
+    """pd.DataFrame(columns), less the inference of types, which would be a tenth of a request."""
+    header = _header(tuple(columns)).view()
+    text = header.dtype  # what this version of pandas holds strings in
+    arrays = [pd.array(x, text, copy=False) if x.dtype == object != text else x for x in columns.values()]
+    return pd.DataFrame._from_arrays(arrays, header, pd.RangeIndex(len(arrays[0])), verify_integrity=False)  # type: ignore[attr-defined]
 
 
 def _origins(asked: Asked, near: np.ndarray | None, needed: bool) -> np.ndarray:

@@ -157,7 +157,9 @@ class Directory:
         poi, *columns = corpus.take(rows)
         owner, none = np.repeat(everyone, np.diff(offsets)), np.full(len(rows), -1)
         visits = Visits._make([owner, poi.astype(np.int64), *columns, corpus.poi_placed[poi], none])
-        return Histories(corpus.user_ids.take(users) if ids is None else ids, users, visits, dropped)
+        if ids is None:
+            ids = corpus.user_ids.slice(users[0], 1) if len(users) == 1 else corpus.user_ids.take(users)
+        return Histories(ids, users, visits, dropped)
 
     def nobody(self) -> Histories:
         """One user with no id and no check-ins."""

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fastpoi import Curve, Trajectory
 from fastpoi.ops.curves import Curves
-from fastpoi.ops.returns import ReturnInputs, pair_scores, return_log_share
+from fastpoi.ops.returns import ReturnInputs, pair_scores, recent_scores, return_log_share
 from tests.ops.cpu_cases import (
     assert_near,
     both_kernels,
@@ -165,6 +165,17 @@ def test_pair_scores_hide_later_keys_and_other_sequences():
     exact = case.exact_scores(**{name: x.double() for name, x in case.leaves.items()})
     wanted = torch.nn.functional.pad(exact, (2, 2), value=-torch.inf)[:, queries].transpose(0, 1)
     torch.testing.assert_close(found.double(), wanted, rtol=0, atol=1e-3)
+
+
+@every_cpu
+def test_recent_scores_end_with_each_querys_own_key(cpu):
+    case, asking = Histories([6, 0, 150]), torch.tensor([5, 0, 6, 100, *range(120, 156)])
+    with running_on(*cpu):
+        found = recent_scores(case.inputs(**case.leaves), asking)
+    exact, n = case.exact_scores(**{name: x.double() for name, x in case.leaves.items()}), found.shape[2]
+    padded = torch.nn.functional.pad(exact, (n - 1, 0), value=-torch.inf)
+    wanted = torch.stack([padded[:, query, query : query + n] for query in asking])
+    torch.testing.assert_close(found.double(), wanted, rtol=0, atol=2e-3)
 
 
 def test_wrong_shapes_and_dtypes_are_named():
