@@ -29,7 +29,7 @@ lint: $(INSTALLED)
 
 # For real check-ins: make bench ARGS="--checkins FILE --categories FILE"
 bench: $(INSTALLED)
-	$(BIN)/pytest -q bench --benchmark-columns=median,iqr,rounds --results=build/bench.json $(ARGS)
+	$(BIN)/pytest -q bench --benchmark-columns=median,iqr,rounds --benchmark-min-rounds=3 --results=build/bench.json $(ARGS)
 
 report: $(INSTALLED)
 	$(BIN)/python -m bench.report

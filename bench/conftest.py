@@ -69,43 +69,31 @@ def corpus(sources):
 
 
 @pytest.fixture
-def measure(benchmark, device, tiny):
+def measure(benchmark, device, request):
     """Times `call`, giving its MB. The role is "ours", "peer" (the fastest sets the ratio), "limit" or "shown"."""
 
-    def run(group, case, name, role, call, **facts):
+    def run(group, case, name, role, call, slow=False, **facts):
         def finished():
             call()
             if device == "cuda":
                 torch.cuda.synchronize()
 
-        for _ in range(3):
-            start = time.perf_counter()
-            finished()
-            once = time.perf_counter() - start
-            if tiny or 0.3 < once < 3:  # slower than that, it was compiling
-                break
         benchmark.group = f"{group}: {case}"
-        benchmark.pedantic(finished, rounds=1 if tiny else min(max(int(0.6 / once), 3), 200))
-        stats = benchmark.stats.stats
-        times = {f"{key}_ms": round(getattr(stats, key) * 1e3, 4) for key in ("median", "q1", "q3")}
-        peak = machine.peak_mb(finished, device)
+        if slow:  # neither warmed nor calibrated
+            benchmark.pedantic(finished, rounds=request.config.option.benchmark_min_rounds)
+        else:
+            for _ in range(0 if benchmark.disabled else 3):
+                start = time.perf_counter()
+                finished()
+                if 0.3 < time.perf_counter() - start < 3:  # slower than that, it was compiling
+                    break
+            benchmark(finished)
+        if benchmark.disabled:
+            return None
+        times = {f"{key}_ms": round(getattr(benchmark.stats.stats, key) * 1e3, 4) for key in ("median", "q1", "q3")}
+        peak = None if slow else machine.peak_mb(finished, device)
         benchmark.extra_info.update(peak_mb=peak if peak is None else round(peak, 1), **facts)
         ROWS.append({"group": group, "case": case, "name": name, "role": role, **times, **benchmark.extra_info})
         return peak
-
-    return run
-
-
-@pytest.fixture
-def measure_once():
-    """For work that takes too long to repeat, and that waits for the device itself."""
-
-    def run(group, case, name, role, call):
-        start = time.perf_counter()
-        call()
-        milliseconds = round((time.perf_counter() - start) * 1e3)
-        ROWS.append(
-            {"group": group, "case": case, "name": name, "role": role, "median_ms": milliseconds, "peak_mb": None}
-        )
 
     return run

@@ -103,9 +103,11 @@ def check(scratch: Path, rehearse: bool) -> bool:
 
     # In order of importance, since what is measured when the time runs out is kept.
     models = "bench/test_models.py::test_"
-    bench = f"{models}a_whole_run", f"{models}msan_step", f"{models}ranking_every_user", "bench/test_catalogue.py"
+    bench = f"{models}a_whole_run", f"{models}msan_step", "bench/test_requests.py::test_ranking_every_user"
+    bench += ("bench/test_catalogue.py",)
     bench += "bench/test_attention.py::test_attention", "bench/test_attention.py::test_matrix_product_rate"
     options = "--benchmark-quiet", f"--device={device}", f"--results={results}", *["--tiny"] * rehearse
+    options += "--benchmark-min-rounds=1", f"--benchmark-max-time={0.001 if rehearse else 0.5}"
     default_model = "msan-plus or not (msan or bilstm)"
     passed.append(Part("benchmarks", logs, 310, *pytest, *bench, "-k", default_model, *options).finish())
     if results.exists():

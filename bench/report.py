@@ -6,6 +6,7 @@ A table replaces what stands between `<!-- table: NAME -->` and `<!-- end -->` i
 import itertools
 import json
 import re
+import statistics
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -197,6 +198,26 @@ def ablation_table() -> str:
     return markdown(["Change", *dict.fromkeys(row["data"] for row in results["rows"])], rows) + measured_on(results)
 
 
+def sweep_table() -> str:
+    results, rows = load("sweep"), []
+    for work in [*dict.fromkeys(row["work"] for row in results["rows"]), "**all**"]:
+        own = [row for row in results["rows"] if work in (row["work"], "**all**")]
+        ratios = [row["stock_ms"] / row["ours_ms"] for row in own]
+        longer = [ratio for ratio, row in zip(ratios, own, strict=True) if row["stock_ms"] >= 1]
+        means = (statistics.geometric_mean(part) if part else None for part in (ratios, longer))
+        slower = f"{sum(ratio < 1 for ratio in ratios)} of {len(own)}"
+        rows.append(
+            [
+                work,
+                *map(short, (next(means), min(ratios))),
+                slower,
+                *map(short, (next(means), min(longer, default=None))),
+            ]
+        )
+    header = ["Work", "Geometric mean", "Worst", "Slower", "Mean, from 1 ms", "Worst, from 1 ms"]
+    return markdown(header, rows) + measured_on(results)
+
+
 def gpu_table() -> str:
     if not (ROOT / "bench" / "results" / "cuda.json").exists():
         return "The Triton kernels have not been run or timed on a GPU.\n"
@@ -210,6 +231,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "ablation": ablation_table,
     "baselines": baselines_table,
     "head": head_table,
+    "sweep": sweep_table,
     "hosts": hosts_table,
     "scale": scale_table,
     "interfaces": interfaces_table,

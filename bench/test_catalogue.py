@@ -9,7 +9,7 @@ from bench.peers.softmax import ByHand
 from fastpoi.nn import CatalogueScorer
 
 
-@pytest.mark.parametrize("name", ["fastpoi", "eager", "compiled"])
+@pytest.mark.parametrize("name", ["fastpoi", "eager", "compiled", "faiss"])
 @pytest.mark.parametrize("with_curve", [False, True])
 @torch.no_grad()
 def test_top_20(with_curve, name, corpus, measure, device, compiled):
@@ -36,6 +36,11 @@ def test_top_20(with_curve, name, corpus, measure, device, compiled):
         step = 64 if device == "cpu" else len(query)
         return torch.cat([run(*chunk).topk(20)[0] for chunk in zip(query.split(step), own.split(step, 1), strict=True)])
 
+    if name == "faiss":
+        if with_curve or device != "cpu":
+            pytest.skip("it has no curve, and this build no GPU")
+        (index := pytest.importorskip("faiss").IndexFlatIP(64)).add(table.numpy())
+        peer = lambda: torch.from_numpy(index.search(query.numpy(), 20)[0])  # noqa: E731
     run = compiled(scores) if name == "compiled" else scores
     assert_agree([ours()], [peer()], 1e-4)
     label = f"{len(query):,} users, {len(table):,} POIs" + ", distance curve" * with_curve

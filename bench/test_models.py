@@ -1,16 +1,23 @@
-"""Whole training steps, with each model's default settings, and one recommendation."""
+"""Whole training steps, with each model's default settings."""
 
 import itertools
-from functools import partial
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastpoi
 from bench.peers import curves
-from bench.peers.sampler import DenseSampler
 from bench.steps import Step
+from fastpoi.data.corpus import Corpus
+from fastpoi.data.protocols import split_checkins
+from fastpoi.data.read import read_checkins
+from fastpoi.models import build_model
+from fastpoi.training.loader import Loader
+from fastpoi.training.optimiser import Optimiser
+from fastpoi.training.processes import ProcessGroup
 
 
 @pytest.mark.parametrize("name", ["fastpoi", "eager", "compiled"])
@@ -31,34 +38,16 @@ def test_msan_step(model, name, corpus, measure, device, tiny, compiled):
     measure("training step", step.label, name, "peer", lambda: peer(step.work.batch))
 
 
-@pytest.mark.parametrize("name", ["fastpoi", "eager, dense sampling", "eager, our sampler"])
+@pytest.mark.parametrize("name", ["fastpoi", "nn.LSTM"])
 def test_bilstm_step(name, corpus, measure, device, tiny):
-    """Making the batch is included, since the sampler is part of this model. torch.compile cannot trace an LSTM."""
+    """Making the batch is included, with our sampler on both sides. torch.compile cannot trace an LSTM."""
     step = Step("bilstm", corpus, device, tiny)
     if name == "fastpoi":
-        return measure(
-            "training step", step.label, name, "ours", lambda: step.optimiser.step(*step.loader.work(step.number)[:2])
-        )
+        call = lambda: step.optimiser.step(*step.loader.work(step.number)[:2])  # noqa: E731
+        return measure("training step", step.label, name, "ours", call)
     step.check(curves.by_gather)
-    peer, config, sampler = (
-        step.peer(curves.by_gather, lambda loss: loss),
-        step.model.config,
-        step.model.head.sampler.sampler,
-    )
-    if "dense" in name:
-        weights = config.popularity_weight, config.power, config.decay_km
-        dense = DenseSampler(sampler.coords.to(device), sampler.counts.to(device), weights, True, not tiny)
-        sampler.forward = lambda anchors, count, *_: (
-            dense(anchors.to(device), count).cpu(),
-            torch.zeros(len(anchors), count),
-        )
-    measure(
-        "training step",
-        step.label,
-        name,
-        "peer" if "dense" in name else "shown",
-        lambda: peer(step.loader.work(step.number).batch),
-    )
+    peer = step.peer(curves.by_gather, lambda loss: loss)
+    measure("training step", step.label, name, "peer", lambda: peer(step.loader.work(step.number).batch))
 
 
 @pytest.mark.parametrize("model", ["msan", "msan-plus", "bilstm"])
@@ -67,28 +56,25 @@ def test_making_a_batch(model, corpus, measure, device, tiny):
     measure("making a batch", step.label, "fastpoi", "ours", lambda: step.loader.work(step.number))
 
 
-@pytest.fixture(scope="module", params=["msan-plus", "msan", "bilstm"])
-def run(request, sources, device, tmp_path_factory):
-    settings = {"model": request.param, "epochs": 1, "last_window_only": True}
-    return fastpoi.train(
-        sources[0], tmp_path_factory.mktemp("run"), **sources[1], device=device, verbose=False, **settings
-    )
+@pytest.mark.parametrize("context", [160, 512])
+def test_bilstm_in_long_sessions(context, measure, device, tiny):
+    """Ten users who check in every ten minutes."""
+    user, step = np.divmod(np.arange(200 if tiny else 8000), 20 if tiny else 800)
+    rows = pd.DataFrame({"user": user, "poi": (user + step**2) % 500, "time": 1_700_000_000 + 600 * step})
+    corpus = Corpus.build(*split_checkins(read_checkins(rows)[0]))
+    model = build_model(fastpoi.Config(model="bilstm", context=context), corpus).to(device)
+    optimiser, work = Optimiser(model, ProcessGroup()), Loader(model, 0, ProcessGroup()).work(0)
+    case = f"bilstm, {work.targets:,} check-ins in sessions of {context}"
+    measure("long sessions", case, "fastpoi", "ours", lambda: optimiser.step(work.batch, work.targets))
 
 
-def test_one_recommendation(run, corpus, measure):
-    users = itertools.cycle(corpus.user_ids.to_pylist())
-    measure("one recommendation", run.config.model, "fastpoi", "ours", lambda: run.recommend(next(users)))
-
-
-def test_a_whole_run(sources, device, tiny, measure_once, tmp_path):
-    """Reading, training for ten epochs with validation, and writing. On a GPU the same machine's CPU is the peer."""
-    for place in dict.fromkeys([device, "cpu"]):
-        options = sources[1] | {"device": place, "epochs": 1 if tiny else 10, "verbose": False}
-        role = ("fastpoi", "ours") if place == device else (f"fastpoi on {torch.get_num_threads()} CPU threads", "peer")
-        measure_once(
-            "whole run", "msan-plus, 10 epochs", *role, partial(fastpoi.train, sources[0], tmp_path / place, **options)
-        )
-
-
-def test_ranking_every_user(run, measure):
-    measure("evaluate", run.config.model, "fastpoi", "ours", run.evaluate)
+@pytest.mark.parametrize("place", ["cuda", "cpu"])
+def test_a_whole_run(place, sources, device, tiny, measure, tmp_path):
+    """Reading, training for ten epochs with validation, and writing. The same machine's CPU is the GPU's peer."""
+    if device != "cuda" and (place == "cuda" or not tiny):
+        pytest.skip("bench.accuracy times whole runs on the CPU")
+    options = sources[1] | {"device": place, "epochs": 1 if tiny else 10, "verbose": False}
+    role = ("fastpoi", "ours") if place == device else (f"fastpoi on {torch.get_num_threads()} CPU threads", "peer")
+    folders = (tmp_path / str(number) for number in itertools.count())
+    call = lambda: fastpoi.train(sources[0], next(folders), **options)  # noqa: E731
+    measure("whole run", "msan-plus, 10 epochs", *role, call, slow=True)

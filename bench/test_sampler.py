@@ -45,3 +45,13 @@ def test_popularity_alone(name, city, measure, device):
     measure(
         "sampler", f"{10 * len(anchors):,} draws, popularity alone", name, "ours" if name == "fastpoi" else "peer", call
     )
+
+
+@pytest.mark.parametrize("power", [1.0, 2.0])
+def test_exclusions_that_remove_most_of_the_weight(power, measure, tiny):
+    """Zipf's counts, and a user who has visited the 50 most popular POIs."""
+    pois, anchors = 500 if tiny else 1_000_000, torch.zeros(12_800, dtype=torch.int64)
+    ours = NegativeSampler(None, 1 / torch.arange(1.0, pois + 1), 1.0, power, visited=(anchors[:50], torch.arange(50)))
+    assert ours(anchors, 10, anchors)[0].min() >= 50
+    case = f"128,000 draws, {pois:,} POIs, power {power:.0f}, the top 50 visited"
+    measure("sampler", case, "fastpoi", "ours", lambda: ours(anchors, 10, anchors))

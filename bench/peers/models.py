@@ -7,14 +7,17 @@ encoder runs once for each distinct tile.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from bench.peers import curves
 from bench.peers.attention import attend
+from fastpoi.data.sequences import length_groups
 from fastpoi.ops.curves import Curves
 from fastpoi.ops.trajectory import DAY, SECOND, X, Z
 
@@ -189,22 +192,29 @@ def msan_loss(model: nn.Module, batch: dict[str, Any], rows: Tensor, padded: Pad
 
 
 def bilstm_loss(model: nn.Module, batch: dict[str, Any], rows: Tensor, padded: Padded, lookup: curves.Lookup) -> Tensor:
-    """With fastpoi's own grouping of the prefixes, which is the fastest that we know."""
+    """Runs of about one length share a call of nn.LSTM. A packed sequence's backward pass would be far slower."""
+    (starts, stops), (own_start, after) = batch["sessions"], batch["prefixes"]
+    sessions, _, session_slot = length_groups(starts, stops - starts)
+    prefixes, prefix_of, prefix_slot = length_groups(after - 1, after - own_start, -1)
+    session, number = np.searchsorted(starts, own_start), after - 1
+    ends = stops[session] - 1
+    slots = session_slot[session] + number - own_start, prefix_slot[ends] + ends - number, prefix_of
+    there = partial(torch.as_tensor, device=rows.device)
+    (onwards_slot, whole_slot, prefix_of), prefixes = map(there, slots), [tuple(map(there, own)) for own in prefixes]
+
     x = take(rows, batch["poi_rows"][:, 0]) + take(model.times, batch["times"][:, 0])
-    onwards = torch.cat([model.onwards(take(x, group.checkins))[0].flatten(0, 1) for group in batch["sessions"]])
-    onwards = take(onwards, batch["onwards_slot"])
-    states = [
-        (model.backwards(take(x, group.checkins))[0] + take(onwards, group.checkins)) / 2 for group in batch["prefixes"]
-    ]
-    encoded = take(torch.cat([state.flatten(0, 1) for state in states]), batch["whole_slot"])
+    onwards = torch.cat([model.onwards(take(x, there(group)))[0].flatten(0, 1) for group, _ in sessions])
+    onwards = take(onwards, onwards_slot)
+    states = [(model.backwards(take(x, group))[0] + take(onwards, group)) / 2 for group, _ in prefixes]
+    encoded = take(torch.cat([state.flatten(0, 1) for state in states]), whole_slot)
     # The query is one vector for a whole sequence, so causal attention is a running sum.
     weights = (take(rows, batch["user_rows"][:, 0]) * encoded).sum(1, keepdim=True).exp()
     summaries = padded.pack([take(weights * encoded, g).cumsum(1) / take(weights, g).cumsum(1) for g in padded.groups])
-    long_term, joined = take(functional.pad(summaries, (0, 0, 1, 0)), batch["earlier"]), []
-    for group, state in zip(batch["prefixes"], states, strict=True):
-        summary = take(long_term, group.checkins[:, 0])
+    long_term, joined = take(functional.pad(summaries, (0, 0, 1, 0)), batch["earlier"][:, 0]), []
+    for (group, real), state in zip(prefixes, states, strict=True):
+        summary = take(long_term, group[:, 0])
         wish = model.preference(torch.cat([summary, state[:, 0]], 1))
-        share = (state * wish[:, None]).sum(-1).where(group.real, -torch.inf).softmax(-1)
+        share = (state * wish[:, None]).sum(-1).where(real, -torch.inf).softmax(-1)
         joined.append(torch.cat([(state * share[..., None]).sum(1) + summary, state[:, 0]], 1))
-    query = model.output(model.dropout(take(torch.cat(joined), batch["prefix_of"]))).tanh()
+    query = model.output(model.dropout(take(torch.cat(joined), prefix_of))).tanh()
     return _catalogue(model, batch, rows, query, lookup)

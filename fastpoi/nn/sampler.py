@@ -151,7 +151,7 @@ class NegativeSampler(nn.Module):
             owners = _ids("users", users.expand(anchors.shape))
         seed = torch.randint(1 << 62, (), generator=generator, device="cpu" if generator is None else generator.device)
         ids, log_weight = (np.empty((*anchors.shape, num_negatives), kind) for kind in (np.int64, np.float32))
-        self._native.draw(flat, owners, seed.item(), ids.ravel(), log_weight.ravel(), torch.get_num_threads())
+        self._native.draw(flat, owners, int(seed), ids.ravel(), log_weight.ravel(), torch.get_num_threads())
         drawn = torch.from_numpy(ids), torch.from_numpy(log_weight)
         return drawn if anchors.is_cpu else (drawn[0].to(anchors.device), drawn[1].to(anchors.device))
 

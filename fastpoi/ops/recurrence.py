@@ -98,7 +98,7 @@ def _reference(call: Recurrence) -> Tensor:
         runs, order = np.split(order, [min(np.count_nonzero(1.7 * lengths[order] > n), _SLOTS_AT_ONCE // n + 1)])
         steps = np.minimum(np.arange(n), lengths[runs, None] - 1)
         rows = stops[runs, None] - 1 - steps if call.reverse else starts[runs, None] + steps
-        group = call, *map(there, (rows, steps == np.arange(n), runs))
+        group = call, there(rows), there(steps == np.arange(n)), there(runs)
         places[runs] = sum(map(len, parts)) + np.arange(len(runs)) * (n if call.query is None else 1)
         parts.append(checkpoint(_padded_runs, *group, use_reentrant=False) if again else _padded_runs(*group))
     if call.query is None:

@@ -176,8 +176,8 @@ def _header(names: tuple[str, ...]) -> pd.Index:
 def _frame(columns: dict[str, np.ndarray]) -> pd.DataFrame:
     """pd.DataFrame(columns), less the inference of types, which would be a tenth of a request."""
     header = _header(tuple(columns)).view()
-    text = header.dtype  # what this version of pandas holds strings in
-    arrays = [pd.array(x, text, copy=False) if x.dtype == object != text else x for x in columns.values()]
+    text: Any = header.dtype  # what this version of pandas holds strings in
+    arrays = [pd.array(x, text) if x.dtype.kind == "O" and x.dtype != text else x for x in columns.values()]
     return pd.DataFrame._from_arrays(arrays, header, pd.RangeIndex(len(arrays[0])), verify_integrity=False)  # type: ignore[attr-defined]
 
 

@@ -69,7 +69,7 @@ def test_spans_from_unchecked_offsets_stay_inside_the_buffers(backend, span):
         relation = make_relation(trajectory, None, Curve(torch.ones(1, 4), 1.0), None, None, 1, torch.float32)
         inputs, outputs, sums = (torch.full((1, 1, 208, *tail), torch.nan) for tail in ([2], [2], []))
     x = inputs[:, :, 100:108].fill_(1)
-    call = Attention(x, x, x, relation, None, True, 1.0, 0.0, backend)
+    call = Attention(x, x, x, relation, *[None] * 5, True, 1.0, 0.0, backend)
     attention.attention_forward(call, outputs[:, :, 100:108].zero_(), sums[..., 100:108])
     assert outputs[:, :, 100:108].isfinite().all()
     assert all(buffer[:, :, :100].isnan().all() and buffer[:, :, 108:].isnan().all() for buffer in (outputs, sums))
