@@ -19,10 +19,10 @@ from bench.baselines import without_tests
 CHANGES = [
     "",
     "crowd=false",
+    "balance=0",
     "poi_rows=true",
     "history_features=false",
     "knots=0",
-    "return_heads=4",
     "timed_share=0.4",
     "target_time=true",
 ]

@@ -58,13 +58,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("nyc", "categories", "gowalla"):
         parser.add_argument(name, type=Path)
-    paths = parser.parse_args()
+    parser.add_argument("--models", nargs="+", help="measure only their rows, and keep the others")
+    paths, stored = parser.parse_args(), machine.RESULTS / "accuracy.json"
+    earlier = json.loads(stored.read_text())["rows"]
     data = {"NYC": [paths.nyc, "--categories", paths.categories], "Gowalla": [paths.gowalla]}
     rows = []
-    for name, flags, seeds in ROWS:
+    for number, (name, flags, seeds) in enumerate(ROWS):
+        if paths.models and (flags.split()[1] if flags.startswith("--model") else "msan-plus") not in paths.models:
+            rows.append(earlier[number])
+            continue
         rows.append({"data": name, "flags": flags} | measure(data[name], flags, seeds))
         print(name, flags, rows[-1]["model"], rows[-1]["train_s"], flush=True)
-        machine.store(machine.RESULTS / "accuracy.json", rows)
+    machine.store(stored, rows)
 
 
 if __name__ == "__main__":

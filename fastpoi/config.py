@@ -24,7 +24,8 @@ class TrainingSettings(Settings):
     stop_on: str = setting("mrr", choices=("mrr", "acc@1", "acc@5", "acc@10", "acc@20"))  # that score
     validation_users: int = setting(5000, 1)  # the fixed sample that is scored during training
     refit: bool = False  # then train again on all rows
-    batch_checkins: int = setting(4096, 1, 2**18)  # for each process
+    batch_checkins: int = setting(0, 0, 2**18)  # for each process; 0 is a 64th of them, from 1,024 to 4,096
+    balance: float = setting(0.5, 0, 1, was=0.0)  # how far the loss favours short histories and late check-ins
     last_window_only: bool = False  # learn from each user's last `context` check-ins alone
     learning_rate: float = 0.005  # AdamW's, for the dense weights
     weight_decay: float = 1.0

@@ -126,7 +126,8 @@ def _catalogue(
         scores = scores - math.log(model.config.negatives)
     weights = batch["log_weights"]
     correction = (weights[:, 0], weights[:, 1:], ids[:, 1:] == ids[:, :1]) if model.config.loss == "softmax" else ()
-    return model.head.criterion(scores[:, 0], scores[:, 1:], *correction, mask=batch["counted"]).sum()  # plain PyTorch
+    losses = model.head.criterion(scores[:, 0], scores[:, 1:], *correction, mask=batch["counted"])  # plain PyTorch
+    return (losses * batch["weights"][batch["asking"]] if "weights" in batch else losses).sum()
 
 
 def _returns(
@@ -147,7 +148,7 @@ def _returns(
         own = batch["returns"][group][:, None, :, None] == batch["pois"][group][:, None, None]
         shares.append((scores.softmax(-1) * own).sum(-1).transpose(1, 2))
     chance = (padded.pack(shares) * gate[:, 1:].exp()).sum(1)
-    return -chance.clamp(min=1e-37).log().where(batch["returns"] >= 0, gate[:, 0]).sum()
+    return -(chance.clamp(min=1e-37).log().where(batch["returns"] >= 0, gate[:, 0]) * batch["weights"]).sum()
 
 
 def msan_loss(model: nn.Module, batch: dict[str, Any], rows: Tensor, padded: Padded, lookup: curves.Lookup) -> Tensor:

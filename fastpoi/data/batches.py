@@ -81,7 +81,9 @@ class Shape(NamedTuple):
 class Epoch:
     """Every training target once, in shuffled batches of about `batch_checkins`.
 
-    A history longer than `context` is cut at points that differ from epoch to epoch.
+    A history longer than `context` is cut at points that differ from epoch to epoch. With `balance`, a target's
+    weight is the product of its user's rows and of those that follow it, to that negative power. A request comes after
+    one user's last check-in, so a long history, and the start of any, say less about it.
     """
 
     def __init__(
@@ -92,6 +94,7 @@ class Epoch:
         last_window_only: bool,
         random: np.random.Generator,
         history: str = "all",
+        balance: float = 0.0,
     ) -> None:
         corpus = corpus.training
         first, stop = training_spans(corpus, history)
@@ -106,6 +109,14 @@ class Epoch:
         self.starts, self.stops = np.maximum(starts, first[user]), np.minimum(starts + context, stop[user])
         self.ends = np.append(0, np.cumsum(self.stops - self.starts))
         self.corpus, self._filler_start = corpus, first[np.argmax(stop - first)] if len(first) else 0
+        batch_checkins = batch_checkins or int(np.clip(self.ends[-1] // 64, 1024, 4096))
+        self.balance, self._mean_weight = balance, 1.0
+        if balance and len(self.starts):
+            users = corpus.user_of(self.starts)
+            left, n = corpus.train_stop[users], corpus.training_counts[users]
+            sums = np.cumsum(_by_rows_left(np.arange(n.max() + 1), balance))
+            own = (sums[left - self.starts] - sums[left - self.stops]) * _by_history(n, balance)
+            self._mean_weight = own.sum() / self.ends[-1]
         self.shape = _shape(stop - first, context, batch_checkins)
         # Batches share the check-ins evenly, so that no small last one gets a whole step.
         batches = -(-self.ends[-1] // batch_checkins)
@@ -123,13 +134,30 @@ class Epoch:
         chosen, real = slice(self.cuts[number], self.cuts[number + 1]), self.checkins(number, number + 1)
         starts, stops = self.starts[chosen], self.stops[chosen]
         if not padded:
-            return training_windows(self.corpus, starts, stops, target_time)
+            return self._windows(starts, stops, target_time)
         checkins, sequences, length = self.shape
         lengths = np.clip(checkins - real - length * np.arange(sequences - len(starts)), 0, length)
         filler = np.full(len(lengths), self._filler_start)
-        made = training_windows(self.corpus, np.append(starts, filler), np.append(stops, filler + lengths), target_time)
+        made = self._windows(np.append(starts, filler), np.append(stops, filler + lengths), target_time)
         made.target[real:] = -1
         return replace(made, length_bound=length)
+
+    def _windows(self, starts: np.ndarray, stops: np.ndarray, target_time: bool) -> Sequences:
+        corpus, made = self.corpus, training_windows(self.corpus, starts, stops, target_time)
+        if not self.balance:
+            return made
+        counts = corpus.training_counts[made.user]
+        left = (corpus.user_offsets[made.user] + counts - starts)[made.sequence] - made.position
+        by_user = _by_history(counts, self.balance) / self._mean_weight
+        return replace(made, weight=(by_user[made.sequence] * _by_rows_left(left, self.balance)).astype(np.float32))
+
+
+def _by_history(rows: np.ndarray, balance: float) -> np.ndarray:
+    return np.maximum(rows, 8.0) ** -balance
+
+
+def _by_rows_left(rows: np.ndarray, balance: float) -> np.ndarray:
+    return (rows + 2.0) ** -balance
 
 
 def _shape(histories: np.ndarray, context: int, batch_checkins: int) -> Shape:

@@ -27,6 +27,7 @@ class Sequences:
     next_clock: np.ndarray | None = None
     asks: np.ndarray | None = None  # [Q] in order: the check-ins to predict after, if not each sequence's last
     here: np.ndarray | None = None  # [B, 2] where each sequence's user is now, if not at their last check-in
+    weight: np.ndarray | None = None  # [T] of each target's loss
     length_bound: int = 0  # at least the longest sequence, if batches are to share one shape
 
     @cached_property

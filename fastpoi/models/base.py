@@ -72,6 +72,8 @@ class Recommender(nn.Module):
         batch = self.describe(sequences, generator) | self.head.prepare(sequences, generator)
         if "trajectory" not in batch:
             batch["trajectory"] = trajectory_of(sequences, sequences.time)
+        if sequences.weight is not None:
+            batch["weights"] = sequences.weight
         if generator is not None:
             names = [name for name in batch if name.endswith("_rows")]
             batch["rows"], local = renumber(len(self.embedding.weight), *(batch[name] for name in names))

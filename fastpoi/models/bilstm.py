@@ -36,6 +36,8 @@ class BiLSTMConfig(Config):
     decay_km: float = 20.0
     patience: int = 6
     tolerance: float = 0.0
+    batch_checkins: int = 4096
+    balance: float = 0.0
     stop_on: str = "acc@20"
     learning_rate: float = 0.003
     weight_decay: float = 0.0

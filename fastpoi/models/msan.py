@@ -38,6 +38,8 @@ class MSANConfig(Config, IntentionSettings, InputSettings, ReturnSettings):
     power: float = 0.0
     patience: int = 6
     tolerance: float = 0.0
+    batch_checkins: int = 4096
+    balance: float = 0.0
     stop_on: str = "acc@20"
     learning_rate: float = 0.001
     weight_decay: float = 0.0

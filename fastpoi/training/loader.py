@@ -30,9 +30,8 @@ class Loader:
         config = model.config
         self.model, self.epoch, self.group, self.padded = model, epoch, group, padded
         random = np.random.default_rng([config.seed, epoch])
-        self.plan = Epoch(
-            model.corpus, config.context, config.batch_checkins, config.last_window_only, random, config.history
-        )
+        sizes = config.context, config.batch_checkins, config.last_window_only
+        self.plan = Epoch(model.corpus, *sizes, random, config.history, config.balance)
         self.targets = self.plan.checkins(0, len(self.plan))
 
     def __len__(self) -> int:

@@ -96,7 +96,9 @@ def train(
                 corpus = _prepare(config, sources, folder, stored and stored[1], group, display, earlier, encoder)
             del earlier
             placement = working_placement(placement, device is not None, config, encoder, group, display)
-            sizes = ", ".join(f"{name} ({getattr(config, name)})" for name in ("batch_checkins", "context", "dim"))
+            sizes = ", ".join(
+                f"{name} ({getattr(config, name) or '4096 at most'})" for name in ("batch_checkins", "context", "dim")
+            )
             with (
                 explaining_memory(placement.device, f"lower {sizes} or negatives ({config.negatives}) with --set"),
                 torch.random.fork_rng([placement.device] if placement.device.type == "cuda" else []),

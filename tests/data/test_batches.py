@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -48,3 +49,21 @@ def test_a_corpus_survives_its_arrays():
     again = Corpus.from_arrays(corpus.to_arrays())
     assert again.user_ids.to_pylist() == sorted(set(frame["user"]))
     assert len(again.category_names) == 0 and (again.time == corpus.time).all()
+
+
+@pytest.mark.parametrize("last_window_only", [False, True])
+def test_balanced_weights_have_a_mean_of_one_and_favour_short_histories_and_late_checkins(last_window_only):
+    corpus = small_corpus()
+    plan = Epoch(corpus, 16, 200, last_window_only, np.random.default_rng(0), balance=0.5)
+    batches = [plan.batch(number) for number in range(len(plan))]
+    found, expected = np.concatenate([made.weight for made in batches]), []
+    for made in batches:
+        for user, time in zip(made.user[made.sequence], made.time, strict=True):
+            own = corpus.time[corpus.user_offsets[user] : corpus.train_stop[user]]
+            expected.append((max(len(own), 8) * (2 + np.count_nonzero(own >= time))) ** -0.5)
+    np.testing.assert_allclose(found, expected / np.mean(expected), rtol=1e-5)
+
+
+def test_the_default_batch_gives_a_small_city_more_steps():
+    corpus = corpus_of(city_frame(100, 50, 5000))
+    assert [len(Epoch(corpus, 16, size, False, np.random.default_rng(0))) for size in (0, 4096)] == [5, 2]

@@ -32,6 +32,8 @@ class PublishedConfig(Config, ReturnSettings):
     power: float = 0.0
     patience: int = 4
     tolerance: float = 0.0
+    batch_checkins: int = 4096
+    balance: float = 0.0
     weight_decay: float = 0.0
 
     @classmethod
