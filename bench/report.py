@@ -138,7 +138,7 @@ def scale_table() -> str:
         "bilstm_us": "bilstm, µs a check-in",
         "sampler_build_s": "Building the sampler, s",
         "draw_ns": "A draw, ns",
-        "users_per_s": "`recommend --all -k 20`, users a second",
+        "users_per_s": "The top 20 for up to 10,000 users, users a second",
         "recommend_mb": "Its peak memory, MB",
     }
     rows = ([label, *(short(row[key]) for row in results["rows"])] for key, label in labels.items())

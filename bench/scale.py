@@ -52,6 +52,14 @@ def inner_loops(run: str) -> None:
     print(json.dumps({name: round(value, 2) for name, value in found.items()}))
 
 
+def serve(run: str) -> None:
+    """Prints how many users a second get their top 20, over the first 10,000."""
+    loaded = fastpoi.load(run, "cpu")
+    users, start = loaded.model.corpus.user_ids[:10_000].to_pylist(), time.perf_counter()
+    assert sum(map(len, loaded.recommend_batches(users, k=20))) == 20 * len(users)
+    print(len(users) / (time.perf_counter() - start))
+
+
 def measure(pois: int, folder: Path) -> dict[str, Any]:
     sizes = {"pois": pois, "users": pois // 5, "checkins": 20 * pois}
     row: dict[str, Any] = dict(sizes)
@@ -62,10 +70,9 @@ def measure(pois: int, folder: Path) -> dict[str, Any]:
         ).seconds
         row[f"first_step_{kind}_s"] = commands.python("-m", "bench.scale", "first_step", file, folder / kind).seconds
     trained = commands.fastpoi("train", file, "--out", folder / "run", "--epochs", 1, "--device", "cpu")
-    served = commands.fastpoi("recommend", folder / "run", "--all", "-k", 20, "--format", "csv", "--device", "cpu")
-    assert served.output.count("\n") == 1 + 20 * sizes["users"]
+    served = commands.python("-m", "bench.scale", "serve", folder / "run")
     row |= {"train_s": trained.seconds, "train_mb": trained.peak_mb}
-    row |= {"users_per_s": round(sizes["users"] / served.seconds), "recommend_mb": served.peak_mb}
+    row |= {"users_per_s": round(float(served.output)), "recommend_mb": served.peak_mb}
     return row | json.loads(commands.python("-m", "bench.scale", "inner_loops", folder / "run").output)
 
 
@@ -80,4 +87,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     # Each part that is measured runs in a process of its own.
-    {"main": main, "first_step": first_step, "inner_loops": inner_loops}[(sys.argv[1:] or ["main"])[0]](*sys.argv[2:])
+    parts = {part.__name__: part for part in (main, first_step, inner_loops, serve)}
+    parts[(sys.argv[1:] or ["main"])[0]](*sys.argv[2:])

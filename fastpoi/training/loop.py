@@ -177,11 +177,16 @@ class Trainer:
     def _validate(self) -> dict[str, float]:
         if not len(self.validation):
             return {}
-        with self.optimiser.averaged() as model, self.display.bar("validation", len(self.validation)) as advance:
-            ranked = rank_targets(
-                Ranker(model, self.backend), self.validation, advance, (self.group.rank, self.group.size)
-            )
-        metrics = rank_metrics(self.group.add(torch.from_numpy(ranked.ranks)).numpy())
+        # A run that answers with or without the time is judged on both.
+        told = (False, True) if self.config.takes_time and not self.config.target_time else (False,)
+        bar, share = (
+            self.display.bar("validation", len(told) * len(self.validation)),
+            (self.group.rank, self.group.size),
+        )
+        with self.optimiser.averaged() as model, bar as advance:
+            ranker = Ranker(model, self.backend)
+            ranks = [rank_targets(ranker, self.validation, advance, share, target_time=own).ranks for own in told]
+        metrics = rank_metrics(self.group.add(torch.from_numpy(np.concatenate(ranks))).numpy())
         return {name: metrics[name] for name in ("acc@10", "mrr", self.config.stop_on)}
 
     def _stop_unless_finite(self, *tensors: Tensor) -> None:

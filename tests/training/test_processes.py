@@ -81,9 +81,8 @@ def test_a_step_equals_one_processs_step_on_the_joint_batch(name, states):
         loader = Loader(model, 0, group)
         targets = loader.work(0).targets
     a, b = loader.plan.batch(0), loader.plan.batch(1)
-    joint = replace(
-        a, **{field.name: np.concatenate([getattr(a, field.name), getattr(b, field.name)]) for field in fields(a)[:8]}
-    )
+    arrays = [field.name for field in fields(a) if isinstance(getattr(a, field.name), np.ndarray)]
+    joint = replace(a, **{name: np.concatenate([getattr(a, name), getattr(b, name)]) for name in arrays})
     joint = replace(joint, offsets=np.append(a.offsets, a.offsets[-1] + b.offsets[1:]))
     for owner in owners:
         owner.sampler.replaying = True

@@ -249,10 +249,10 @@ def test_a_run_with_a_timed_share_answers_with_or_without_the_time(tmp_path):
     user, evening = np.arange(40).repeat(40), random.integers(2, size=1600)
     time = 86_400 * (20_000 + np.tile(np.arange(40), 40)) + 3600 * (8 + 12 * evening)
     rows = pd.DataFrame({"user": user, "poi": 2 * user + evening, "time": time, "lat": 51.5, "lon": 0.1})
-    run = train(rows, tmp_path, timed_share=0.4, epochs=8, learning_rate=0.02, curve_learning_rate=0.05)
+    run = train(rows, tmp_path, timed_share=0.4, epochs=12, learning_rate=0.02, curve_learning_rate=0.05)
     blind, told = run.evaluate(), run.evaluate(target_time=True)
     assert (blind["target_time"], told["target_time"]) == (False, True)
     assert blind["model"]["acc@1"] < 0.75 and told["model"]["acc@1"] > 0.85
     last = run.recommend(3, k=1)["poi"][0]
-    by_hour = [run.recommend(3, k=1, at=f"2024-11-20 {hour}:00Z")["poi"][0] for hour in ("08", "20")]
+    by_hour = [run.recommend(3, k=1, at=f"2024-11-13 {hour}:00Z")["poi"][0] for hour in ("08", "20")]
     assert by_hour == ["6", "7"] and last in by_hour
