@@ -19,6 +19,7 @@ class TrainingSettings(Settings):
     seed: int = setting(0, most=2**63 - 1)
     epochs: int = 0  # exactly so many; 0 stops on validation
     max_epochs: int = setting(100, 1)
+    min_steps: int = setting(0, 0, 10**9)  # before which training is not stopped early
     patience: int = setting(3, 1)  # epochs without a better validation score
     tolerance: float = setting(0.003, 0, 1, was=0.0)  # the share by which a score must be better to count for that
     stop_on: str = setting("mrr", choices=("mrr", "acc@1", "acc@5", "acc@10", "acc@20"))  # that score

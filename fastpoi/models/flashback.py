@@ -29,6 +29,7 @@ class FlashbackConfig(PublishedConfig):
     flashback_km: float = setting(0.111, 1e-6, 1e6)
     dropout: float = 0.2
     loss: str = "full-softmax"
+    batch_checkins: int = 0
     learning_rate: float = 0.003
     embedding_learning_rate: float = 0.003
 

@@ -33,7 +33,7 @@ from fastpoi.training.processes import ProcessGroup, join_group
 from fastpoi.training.self_check import working_placement
 
 # What a resumed run may change: none of them alters a step.
-_ADJUSTABLE = ("epochs", "max_epochs", "patience", "tolerance", "checkpoint_seconds")
+_ADJUSTABLE = ("epochs", "max_epochs", "patience", "min_steps", "tolerance", "checkpoint_seconds")
 
 
 def train(

@@ -243,6 +243,13 @@ def test_a_gain_within_the_tolerance_does_not_renew_the_patience(city, tmp_path)
     assert len(train(city, tmp_path / "b", tolerance=0, patience=2).history) > 3
 
 
+def test_a_plateau_before_min_steps_stops_nothing(city, tmp_path):
+    options = {"tolerance": 1, "patience": 1, "batch_checkins": 1_000_000}  # one step an epoch
+    assert len(train(city, tmp_path / "a", **options).history) == 2
+    assert len(train(city, tmp_path / "b", **options, min_steps=5).history) == 5
+    assert len(train(city, tmp_path / "c", **options, min_steps=5, max_epochs=3).history) == 3
+
+
 def test_a_run_with_a_timed_share_answers_with_or_without_the_time(tmp_path):
     """Each user is at one place of their own in the morning and at another in the evening, on random days."""
     random = np.random.default_rng(0)

@@ -31,6 +31,7 @@ class PublishedConfig(Config, ReturnSettings):
     popularity_weight: float = 1.0
     power: float = 0.0
     patience: int = 4
+    min_steps: int = 750  # from random weights, validation can stay at popularity's score for hundreds
     tolerance: float = 0.0
     batch_checkins: int = 4096
     balance: float = 0.0
