@@ -7,11 +7,13 @@ public:
 
     void reset(int64_t count) { k = count, worst = -INFINITY, found.clear(); }
 
-    // A short list stays in order. A long one grows to twice its length before it is sorted.
+    // A short list stays in order. A long one grows to twice its length before it is thinned.
     INLINE void add(Candidate candidate) {
         found.push_back(candidate);
         if (k > SHORT) {
-            if (int64_t(found.size()) == 2 * k) trim();
+            if (int64_t(found.size()) < 2 * k) return;
+            thin();
+            if (2 * int64_t(found.size()) > 3 * k) trim();  // ties, or an outlier
             return;
         }
         Candidate *first = found.data(), *at = &found.back();
@@ -24,6 +26,7 @@ public:
     // By a radix sort, which is stable and has no branch to mispredict.
     void trim() {
         if (k <= SHORT || found.empty()) return;
+        thin();
         auto key = [](Candidate c) { return uint32_t(bits(c.score + 0.f)) ^ (c.score < 0 ? 0 : 0x7fffffff); };
         uint32_t starts[4][256] = {};
         for (Candidate c : found)
@@ -41,6 +44,26 @@ public:
 private:
     static constexpr int SHORT = 48;
     int64_t k = 0;
+
+    // Drops most of those that cannot be among the best, by a histogram of the scores.
+    void thin() {
+        if (int64_t(found.size()) <= k) return;
+        float low = INFINITY, high = -INFINITY;
+        for (Candidate c : found) low = std::min(low, c.score), high = std::max(high, c.score);
+        const float scale = 255 / (high - low);
+        if (!(scale > 0 && scale < INFINITY)) return;
+        auto bin = [=](float score) { return int((high - score) * scale); };
+        uint32_t counts[256] = {};
+        for (Candidate c : found) counts[bin(c.score)]++;
+        int last = 0;
+        for (int64_t seen = counts[0]; seen < k;) seen += counts[++last];
+        Candidate* to = found.data();
+        for (Candidate c : found) *to = c, to += bin(c.score) <= last;
+        found.resize(to - found.data());
+        low = high;
+        for (Candidate c : found) low = std::min(low, c.score);
+        worst = low;
+    }
 };
 
 // What one stretch of POIs holds for one row.

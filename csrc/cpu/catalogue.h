@@ -19,8 +19,8 @@ public:
     }
 
     // Without `scoring`, `fill` is not called.
-    void start(int64_t row, bool scoring = true) {
-        first_row = row, count = std::min<int64_t>(CATALOGUE_LANES, c.query.shape[0] - row), width = padded(count);
+    void start(int64_t row, bool scoring = true, int most = CATALOGUE_LANES) {
+        first_row = row, count = std::min<int64_t>(most, c.query.shape[0] - row), width = padded(count);
         if (scoring) rows_to_columns(columns, [&](int64_t i) { return c.query.at(row + i); }, count, size, gain);
     }
 

@@ -130,11 +130,11 @@ inline void scan_few_rows(const Catalogue& c, int64_t begin, int64_t end, Findin
     }
 }
 
-inline void scan_block(const Catalogue& c, int64_t row, int64_t begin, int64_t end, Finding* found) {
+inline void scan_block(const Catalogue& c, int64_t row, int count, int64_t begin, int64_t end, Finding* found) {
     constexpr int VECTORS = CATALOGUE_LANES / L;
     const bool in_base_2 = !c.top_ids && !c.counts;  // with nothing else to find, scores are made in base 2 at once
     CatalogueTiles t(c, in_base_2 ? LOG2E : 1);
-    t.start(row);
+    t.start(row, true, count);
     const int width = t.width;
     const bool* shared = c.offered.shape[0] == 1 ? c.offered.data : nullptr;
     vf worst[VECTORS] = {}, threshold[VECTORS] = {};
@@ -181,19 +181,23 @@ inline void scan_block(const Catalogue& c, int64_t row, int64_t begin, int64_t e
 }
 
 void scan_catalogue(const Catalogue& c, int threads) {
-    const int64_t rows = c.query.shape[0], pois = c.table.shape[0], blocks = ceil_div(rows, CATALOGUE_LANES);
+    const int64_t rows = c.query.shape[0], pois = c.table.shape[0];
+    // With long lists, choosing takes longer than scoring, and a narrow block's lists stay in the cache.
+    const bool long_lists = 64 * c.top_ids.shape[1] > pois;
+    const int64_t lanes = long_lists ? L : CATALOGUE_LANES, blocks = ceil_div(rows, lanes);
     const int64_t work = pois * c.table.shape[1] * std::min<int64_t>(rows + 3, CATALOGUE_LANES);
-    const int64_t stretches = blocks >= 4 * threads ? 1 : std::clamp<int64_t>(std::min(work >> 19, pois), 1, threads);
+    const int64_t stretches =
+        blocks >= (long_lists ? 1 : 4) * threads ? 1 : std::clamp<int64_t>(std::min(work >> 19, pois), 1, threads);
     std::vector<Finding> shared(stretches > 1 ? stretches * rows : 0);
     parallel(threads, blocks * stretches, [&](Tasks& tasks) {
-        std::vector<Finding> own(stretches > 1 ? 0 : std::min<int64_t>(rows, CATALOGUE_LANES));
+        std::vector<Finding> own(stretches > 1 ? 0 : std::min(rows, lanes));
         for (int64_t task; tasks.take(task);) {
-            const int64_t row = task / stretches * CATALOGUE_LANES, stretch = task % stretches;
+            const int64_t row = task / stretches * lanes, stretch = task % stretches;
             const int64_t begin = pois * stretch / stretches, end = pois * (stretch + 1) / stretches;
-            const int count = std::min<int64_t>(CATALOGUE_LANES, rows - row);
+            const int count = std::min(lanes, rows - row);
             Finding* found = stretches > 1 ? &shared[stretch * rows + row] : own.data();
             for (int i = 0; i < count; i++) found[i].best.reset(c.top_ids.shape[1]), found[i].count = 0;
-            rows <= FEW_ROWS ? scan_few_rows(c, begin, end, found) : scan_block(c, row, begin, end, found);
+            rows <= FEW_ROWS ? scan_few_rows(c, begin, end, found) : scan_block(c, row, count, begin, end, found);
             for (int i = 0; i < count; i++) {
                 found[i].best.trim();
                 if (stretches == 1) write_findings(c, row + i, found + i, 1, 0);

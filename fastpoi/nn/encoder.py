@@ -101,8 +101,9 @@ class IntervalEncoderLayer(nn.Module):
             return out
         options: dict[str, Any] = {"curves": curves, "attn_mask": attn_mask, "tables": tables}
         options = {name: given for name, given in options.items() if given is not None}
-        x, weights = self.attend(clear_padding("x", x, trajectory, self.embed_dim), trajectory, need_weights, **options)
-        x = linear(self.expand(x), self.linear2, dropout=self.dropout2, residual=x)
+        x = clear_padding("x", x, trajectory, self.embed_dim)
+        x, weights = self._attend(x, trajectory, need_weights, **options)
+        x = linear(self._expand(x), self.linear2, dropout=self.dropout2, residual=x)
         out = clear_padding(
             "the output", x if self.norm_first else linear(x, norm=self.norm2), trajectory, self.embed_dim
         )
@@ -135,8 +136,8 @@ class IntervalEncoderLayer(nn.Module):
     def _is_relu(self) -> bool:
         return self.activation is functional.relu or is_plain(self.activation, nn.ReLU)
 
-    def attend(
-        self, x: Tensor, trajectory: Trajectory, need_weights: bool = False, **options: Any
+    def _attend(
+        self, x: Tensor, trajectory: Trajectory, need_weights: bool, **options: Any
     ) -> tuple[Tensor, Tensor | None]:
         """The attention block, with its residual and its norm, and if needed each head's weights."""
         attention, norm, weights = self.self_attn, self.norm1 if self.norm_first else None, None
@@ -151,7 +152,7 @@ class IntervalEncoderLayer(nn.Module):
             x = x + self.dropout1(mixed)
         return x if self.norm_first else linear(x, norm=self.norm1), weights
 
-    def expand(self, x: Tensor) -> Tensor:
+    def _expand(self, x: Tensor) -> Tensor:
         """The feed-forward network's hidden layer."""
         norm = self.norm2 if self.norm_first else None
         if self._is_relu():

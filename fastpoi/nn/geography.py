@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fastpoi.nn.bias import RelationBias
 from fastpoi.nn.encoder import IntervalEncoderLayer
-from fastpoi.nn.functional import is_plain, linear, row_sums
+from fastpoi.nn.functional import linear, row_sums
 from fastpoi.ops.operator import Operator
 from fastpoi.ops.trajectory import Trajectory, require_degrees
 
@@ -106,21 +106,6 @@ class GeographyEncoder(nn.Module):
         x = linear(row_sums(torch.cat([self.grams, self.positions]), ids.flatten(0, 1)), dropout=self.dropout)
         offsets = torch.arange(tiles.shape[0] + 1, device=tiles.device) * count
         unordered = Trajectory.packed(torch.zeros_like(grams).flatten(), None, offsets, count)
-        *others, last = self.layers
-        for layer in others:
+        for layer in self.layers:
             x = layer(x, unordered)
-        pool = offsets[:-1, None] + position
-        if not (
-            is_plain(last, IntervalEncoderLayer)
-            and is_plain(last.linear2, nn.Linear)
-            and is_plain(last.dropout2, nn.Dropout)
-            and last.norm_first
-            and (torch.compiler.is_compiling() or tiles.shape[0] > 128)  # or the layer's one op is faster
-            and not (last.dropout2.training and last.dropout2.p)  # type: ignore[union-attr]
-        ):
-            return row_sums(last(x, unordered), pool) / count
-        # The mean commutes with the last layer's final linear map, which then runs once a tile, not once a gram.
-        assert isinstance(last, IntervalEncoderLayer)
-        x, _ = last.attend(x, unordered)
-        hidden, x = row_sums(last.expand(x), pool) / count, row_sums(x, pool) / count
-        return linear(hidden, last.linear2, residual=x)
+        return row_sums(x, offsets[:-1, None] + position) / count

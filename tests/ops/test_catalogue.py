@@ -75,12 +75,15 @@ def test_many_blocks_of_rows_match_float64(cpu):
 
 
 @every_cpu
-@pytest.mark.parametrize("rows", [1, 20])
-def test_long_lists_are_in_order_with_the_lower_id_first(cpu, rows):
-    table = torch.randint(-20, 20, (9000, 1)).float()
-    with running_on(*cpu):
-        found = scan_catalogue(torch.ones(rows, 1), table, k=4700)
-    assert (found.ids == table[:, 0].sort(descending=True, stable=True).indices[:4700]).all()
+@pytest.mark.parametrize("rows", [1, 20, 70])
+@pytest.mark.parametrize(("values", "outlier"), [(1, 0), (40, 0), (5000, 0), (5000, -3e38), (5000, torch.inf)])
+def test_long_lists_are_in_order_with_the_lower_id_first(cpu, rows, values, outlier):
+    bias = (torch.randint(values, (9000,)) - values // 2).float()
+    bias[7] = outlier
+    for k in (49, 700, 4700):
+        with running_on(*cpu):
+            found = scan_catalogue(torch.ones(rows, 1), torch.zeros(9000, 1), bias, k=k)
+        assert (found.ids == bias.sort(descending=True, stable=True).indices[:k]).all()
 
 
 @every_cpu

@@ -244,7 +244,7 @@ def test_a_gain_within_the_tolerance_does_not_renew_the_patience(city, tmp_path)
 
 
 def test_a_plateau_before_min_steps_stops_nothing(city, tmp_path):
-    options = {"tolerance": 1, "patience": 1, "batch_checkins": 1_000_000}  # one step an epoch
+    options = {"tolerance": 1, "patience": 1, "batch_checkins": 10_000}  # one step an epoch
     assert len(train(city, tmp_path / "a", **options).history) == 2
     assert len(train(city, tmp_path / "b", **options, min_steps=5).history) == 5
     assert len(train(city, tmp_path / "c", **options, min_steps=5, max_epochs=3).history) == 3
