@@ -34,7 +34,7 @@ def mrr_at_20(ranks: Any) -> float:
 
 def measure(file: Path, change: str) -> dict[str, Any]:
     torch.set_num_threads(1)
-    settings = dict(pair.split("=") for pair in change.split())
+    settings = {"balance": fastpoi.Config().balance} | dict(pair.split("=") for pair in change.split())
     with tempfile.TemporaryDirectory() as folder:
         run = fastpoi.train(
             without_tests(file), folder, protocol="given", validation_users=2000, verbose=False, **settings

@@ -92,6 +92,12 @@ class Config(ModelSettings, TrainingSettings, DataSettings, metaclass=_ByModel):
         super().__post_init__()
 
     @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """`balance` suits one target for each user. Other protocols judge a busy user more often."""
+        one_each = str(given.get("protocol", "last")).strip().lower() == "last"
+        return super().defaults(given) | ({} if one_each else {"balance": 0.0})
+
+    @classmethod
     def check_names(cls, settings: dict[str, Any]) -> None:
         for name in settings.keys() - cls.names():
             if any(name in model.config_type.names() for model in _models().values()):

@@ -208,3 +208,12 @@ def test_the_head_brings_its_own_defaults_and_given_settings_win():
     for settings in ({"head": "other"}, {"return_heads": 2, "loss": "softmax"}, {"head": "next-poi", "loss": "bce"}):
         with pytest.raises(InputError, match="head"):
             Config(model="sasrec", **settings)
+
+
+@pytest.mark.parametrize("model", [{}, {"model": "stan", "head": "next-poi"}])
+def test_targets_are_weighted_only_where_each_user_has_one(model):
+    assert Config(**model).balance == Config(**model, protocol=" Last").balance == 0.5
+    for protocol in ("time", "trajectory", "given"):
+        config = Config(**model, protocol=protocol, loss="full-softmax")
+        assert (config.balance, config.crowd) == (0, False)
+    assert Config(**model, protocol="time", balance=0.3).balance == 0.3
