@@ -244,9 +244,9 @@ def filled(page: str) -> str:
 
 
 def chart(results: Row) -> Figure:
-    """For each kind of work, the range of its ratios."""
+    """For each kind of work, the range of its ratios. Whole steps come first."""
     ratios: dict[str, list[float]] = {}
-    for compared in comparisons(results):
+    for compared in sorted(comparisons(results), key=lambda own: own.ours["group"] != "training step"):
         group, case = compared.ours["group"], compared.ours["case"]
         if compared.ratio is not None and "as written" not in group:
             ratios.setdefault(f"{group}, {case.split(',')[0]}" if group == "training step" else group, []).append(
@@ -258,11 +258,11 @@ def chart(results: Row) -> Figure:
         axes.barh(place, max(own) - 1, 0.65, 1, color="#b5d4ea")
         axes.barh(place, min(own) - 1, 0.65, 1, color="#1f77b4")
         span = " to ".join(dict.fromkeys(short(ratio) for ratio in (min(own), max(own))))
-        axes.text(max(own) * 1.05, place, f"{span}x", va="center")
+        axes.text(max(*own, 1) * 1.05, place, f"{span}x", va="center")
     most, ticks = max(map(max, ratios.values())), [1, 2, 5, 10, 20, 50, 100, 200]
     axes.set(xscale="log", yticks=range(len(ratios)), yticklabels=list(ratios), ylim=(len(ratios) - 0.5, -0.5))
-    axes.set(xticks=ticks, xticklabels=[f"{tick}x" for tick in ticks], xlim=(1, 4 * most))
-    axes.set_title(f"Speed against the fastest plain PyTorch, on {results['machine']['threads']} CPU threads")
+    axes.set(xticks=ticks, xticklabels=[f"{tick}x" for tick in ticks], xlim=(0.8, 4 * most))
+    axes.set_title(f"Speed against the best of plain PyTorch and faiss, on {results['machine']['threads']} CPU threads")
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
     return figure
