@@ -206,7 +206,7 @@ def test_an_unknown_layout_is_read_by_column_numbers(read, plain):
         ("user,poi,time,lat\nu,v,1709280000,1\n", "no column for the longitude"),
         (CLEAN.replace("p2", "1.23457E+11"), "'1.23457E.11' was rounded"),
         (CLEAN.replace("007", "9007199254740994.0"), "user id .* was rounded"),
-        (gzip.compress(CLEAN.encode()), "a binary file"),
+        (gzip.compress(CLEAN.encode(), mtime=0), "a binary file"),
         (pickle.dumps(ROWS), "a binary file"),
         (b"SQLite format 3\x00" + bytes(range(256)), "a binary file"),
         (CLEAN.replace(",Caf", ',"Caf', 1).replace("shop", 'shop"') + "cut,off\n", "line 2 opens a quote"),
