@@ -39,9 +39,12 @@ gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu_check $(ARGS)
 
 # The hosts need NumPy 1. Their environment imports the extension that was built in the checkout.
-test-hosts: $(INSTALLED)
+.venv-hosts/.dependencies: requirements/hosts.txt
 	$(PYTHON) -m venv .venv-hosts
-	.venv-hosts/bin/pip install --quiet -r requirements/hosts.txt
+	.venv-hosts/bin/pip install --quiet --no-compile -r requirements/hosts.txt
+	touch $@
+
+test-hosts: $(INSTALLED) .venv-hosts/.dependencies
 	.venv-hosts/bin/pytest -q tests/integrations
 
 test-oldest: $(INSTALLED)
