@@ -30,6 +30,7 @@ public:
     std::pair<std::vector<int64_t>, std::vector<float>> list(const Asking& asking, int threads) const;
 
 private:
+    static constexpr int MOST_VISITORS = 128;  // of a POI, that similarity reads
     template <class T>
     struct Lists {
         std::vector<int64_t> starts;
