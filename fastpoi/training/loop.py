@@ -115,8 +115,6 @@ class Trainer:
             except (RuntimeError, KeyError) as error:
                 raise self.folder.misfit(CHECKPOINT, job.encoder is not None, error) from error
             saved.arrays.clear()
-        least = self.config.min_steps
-        self.min_epochs = least and least / max(len(Loader(model, 0, self.group)), 1)
         self.validation = validation_sample(corpus, self.config.validation_users)
         self.generator = (
             torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
@@ -152,7 +150,9 @@ class Trainer:
         for epoch, entry in enumerate(progress.history, 1):
             if entry[config.stop_on] > needed:
                 needed, improved = entry[config.stop_on] * (1 + config.tolerance), epoch
-        return progress.epoch >= min(config.max_epochs, max(self.min_epochs, improved + config.patience))
+        steps = self.optimiser.steps - progress.step  # of whole epochs, so that a resume ends the one that it is in
+        stalled = progress.epoch >= improved + config.patience and steps >= config.min_steps
+        return stalled or progress.epoch >= config.max_epochs
 
     def _train_epoch(self) -> dict[str, float]:
         optimiser, progress = self.optimiser, self.progress
